@@ -1,0 +1,264 @@
+"""OpenAI Chat Completions."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from replay_service import jsontext
+from replay_service.dialects.base import (
+    Dialect,
+    Event,
+    InvalidRequest,
+    Reply,
+    Request,
+    Split,
+    count_in,
+    json_arguments,
+    objects,
+    openai_error,
+    optional,
+    request_object,
+    required,
+    text_of,
+    tool_of,
+)
+from replay_service.trajectory import (
+    Conversation,
+    FinishReason,
+    Message,
+    Part,
+    Reasoning,
+    Role,
+    Text,
+    ToolCall,
+    Turn,
+    Usage,
+)
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_FINISH_REASONS: dict[str | None, FinishReason] = {
+    "stop": "stop",
+    "tool_calls": "tool_calls",
+    "length": "length",
+    "max_tokens": "length",
+    "content_filter": "content_filter",
+}
+
+
+def finish_reason_of(recorded: str | None, has_calls: bool) -> FinishReason:
+    return _FINISH_REASONS.get(recorded) or ("tool_calls" if has_calls else "stop")
+
+
+def parse(body: bytes, headers: Mapping[str, str]) -> Request:
+    request = request_object(body)
+    if optional(request, "n", int) not in (None, 1):
+        raise InvalidRequest("`n` must be 1: a recording holds one reply for each turn")
+    tools = optional(request, "tools", list)
+    return Request(
+        _conversation(required(request, "messages", list), bool(tools)),
+        optional(request, "model", str),
+        bool(optional(request, "stream", bool)),
+        lambda: tuple(tool_of(optional(tool, "function", dict) or tool) for tool in objects(request, "tools")),
+        bool((optional(request, "stream_options", dict) or {}).get("include_usage")),
+    )
+
+
+def _conversation(messages: list[Any], has_tools: bool) -> Conversation:
+    try:
+        roles = [_ROLES[message["role"]] for message in messages]
+    except (KeyError, TypeError):
+        raise InvalidRequest(f"every message must be an object whose `role` is one of {', '.join(_ROLES)}") from None
+    if not roles:
+        raise InvalidRequest("`messages` must not be empty")
+    replies = roles.count("assistant")
+    if not replies:
+        return Conversation.of([read_message(message) for message in messages], has_tools)
+    last = len(roles) - 1 - roles[::-1].index("assistant")
+    return Conversation(
+        [read_message(message) for message in messages[: roles.index("assistant")]],
+        replies,
+        read_message(messages[last]),
+        [read_message(message) for message in messages[last + 1 :]],
+        lambda: [read_message(message) for message in messages],
+        has_tools,
+    )
+
+
+def read_message(message: Mapping[str, Any]) -> Message:
+    role, text = _ROLES[message["role"]], text_of(message.get("content"))
+    if role == "assistant":
+        return Message(role, text, tuple([read_call(call) for call in objects(message, "tool_calls")]))
+    return Message(role, text, (), optional(message, "tool_call_id", str) if role == "tool" else None)
+
+
+def read_call(call: Mapping[str, Any]) -> ToolCall:
+    call_id = optional(call, "id", str) or ""
+    if custom := optional(call, "custom", dict):
+        return ToolCall(call_id, required(custom, "name", str), required(custom, "input", str), freeform=True)
+    function = required(call, "function", dict)
+    return ToolCall(call_id, required(function, "name", str), jsontext.arguments_text(function.get("arguments")))
+
+
+def read_turn(message: Mapping[str, Any], finish_reason: str | None = None, usage: Any = None) -> Turn:
+    """A turn from an assistant message."""
+    parts: list[Part] = []
+    if reasoning := _reasoning_in(message):
+        parts.append(Reasoning(reasoning))
+    if text := text_of(message.get("content")) or optional(message, "refusal", str):
+        parts.append(Text(text))
+    calls = [read_call(call) for call in objects(message, "tool_calls")]
+    return Turn((*parts, *calls), finish_reason_of(finish_reason, bool(calls)), read_usage(usage))
+
+
+def _reasoning_in(message: Mapping[str, Any]) -> str:
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return reasoning if isinstance(reasoning, str) else ""
+
+
+def read_usage(usage: Any) -> Usage | None:
+    if not usage:
+        return None
+    return Usage(
+        count_in(usage, "prompt_tokens"),
+        count_in(usage, "completion_tokens"),
+        count_in(usage, "prompt_tokens_details", "cached_tokens") or count_in(usage, "prompt_cache_hit_tokens"),
+        count_in(usage, "prompt_tokens_details", "cache_write_tokens")
+        or count_in(usage, "cache_creation_input_tokens"),
+        count_in(usage, "completion_tokens_details", "reasoning_tokens"),
+    )
+
+
+def read_reply(reply: Any) -> Turn | None:
+    choices = objects(reply, "choices")
+    if reply.get("error") or not choices or choices[0].get("finish_reason") == "error":
+        return None
+    return read_turn(choices[0]["message"], choices[0].get("finish_reason"), reply.get("usage"))
+
+
+def write_message(message: Message) -> dict[str, Any]:
+    if message.role == "tool":
+        return {"role": "tool", "tool_call_id": message.call_id or "", "content": message.text}
+    if message.calls:
+        return {"role": message.role, "content": message.text or None, "tool_calls": _write_calls(message.calls)}
+    return {"role": message.role, "content": message.text}
+
+
+def _write_calls(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
+    return [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": json_arguments(call)}}
+        for call in calls
+    ]
+
+
+def _write_usage(usage: Usage | None) -> dict[str, Any]:
+    usage = usage or Usage()
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": usage.cache_write_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+
+
+def _envelope(reply: Reply, kind: str) -> dict[str, Any]:
+    return {"id": f"chatcmpl-{reply.id}", "object": kind, "created": reply.created, "model": reply.model}
+
+
+def render(reply: Reply) -> bytes:
+    turn = reply.turn
+    message = write_message(turn.as_message())
+    if turn.reasoning:
+        message["reasoning_content"] = turn.reasoning
+    choice = {"index": 0, "message": message, "finish_reason": turn.finish_reason}
+    return jsontext.dumps(
+        {**_envelope(reply, "chat.completion"), "choices": [choice], "usage": _write_usage(turn.usage)}
+    )
+
+
+def stream(reply: Reply, split: Split) -> Iterator[Event]:
+    envelope = _envelope(reply, "chat.completion.chunk")
+    start = b'data: %b,"choices":[{"index":0,"delta":' % jsontext.dumps(envelope)[:-1]
+    end = b'}],"usage":null}\n\n' if reply.include_usage else b"}]}\n\n"
+
+    def chunk(delta: dict[str, Any], tokens: int = 0, finish_reason: bytes = b"null") -> Event:
+        return b'%b%b,"finish_reason":%b%b' % (start, jsontext.dumps(delta), finish_reason, end), tokens
+
+    turn = reply.turn
+    yield chunk({"role": "assistant"} if turn.calls and not turn.text else {"role": "assistant", "content": ""})
+    index = 0
+    for part in turn.parts:
+        if isinstance(part, ToolCall):
+            function = {"name": part.name, "arguments": ""}
+            yield chunk({"tool_calls": [{"index": index, "id": part.id, "type": "function", "function": function}]})
+            for piece, tokens in split(json_arguments(part)):
+                yield chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}, tokens)
+            index += 1
+        else:
+            field = "content" if isinstance(part, Text) else "reasoning_content"
+            for piece, tokens in split(part.text):
+                yield chunk({field: piece}, tokens)
+    yield chunk({}, finish_reason=jsontext.dumps(turn.finish_reason))
+    if reply.include_usage:
+        yield b"data: %b\n\n" % jsontext.dumps({**envelope, "choices": [], "usage": _write_usage(turn.usage)}), 0
+    yield b"data: [DONE]\n\n", 0
+
+
+class ChatAssembler:
+    def __init__(self) -> None:
+        self.has_token = False
+        self.ended = False
+        self._failed = False
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[tuple[str, list[str], list[str]]] = []  # id, name pieces, argument pieces
+        self._call_at: dict[Any, int] = {}
+        self._finish_reason: str | None = None
+        self._usage: Any = None
+
+    def feed(self, data: str) -> None:
+        if data.strip() == "[DONE]":
+            self.ended = True
+            return
+        chunk = jsontext.loads(data)
+        self._failed = self._failed or bool(chunk.get("error"))
+        self._usage = chunk.get("usage") or self._usage
+        for choice in objects(chunk, "choices"):
+            delta = choice.get("delta") or {}
+            text, reasoning = text_of(delta.get("content") or delta.get("refusal")), _reasoning_in(delta)
+            self._text.append(text)
+            self._reasoning.append(reasoning)
+            for fragment in objects(delta, "tool_calls"):
+                self._feed_call(fragment)
+            self.has_token = self.has_token or bool(text or reasoning or self._calls)
+            self._finish_reason = choice.get("finish_reason") or self._finish_reason
+
+    def _feed_call(self, fragment: dict[str, Any]) -> None:
+        index, call_id, function = fragment.get("index"), fragment.get("id") or "", fragment.get("function") or {}
+        # Some servers give every call index 0, or none: a new id then tells them apart.
+        if index not in self._call_at or call_id not in ("", self._calls[self._call_at[index]][0]):
+            self._call_at[index] = len(self._calls)
+            self._calls.append((call_id, [], []))
+        _, name, arguments = self._calls[self._call_at[index]]
+        if function.get("name") and function["name"] != "".join(name):
+            name.append(function["name"])
+        arguments.append(function.get("arguments") or "")
+
+    def turn(self) -> Turn | None:
+        if self._failed or self._finish_reason in (None, "error"):
+            return None
+        calls = [
+            {"id": call_id, "function": {"name": "".join(name), "arguments": "".join(arguments)}}
+            for call_id, name, arguments in self._calls
+        ]
+        message = {"content": "".join(self._text), "reasoning_content": "".join(self._reasoning), "tool_calls": calls}
+        return read_turn(message, self._finish_reason, self._usage)
+
+
+DIALECT = Dialect("chat", "/chat/completions", 404, parse, render, stream, openai_error, read_reply, ChatAssembler)

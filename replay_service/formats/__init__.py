@@ -1,0 +1,1 @@
+"""Our versioned JSONL, and one reader for each foreign log."""

@@ -1,0 +1,86 @@
+"""Stores each request as its difference from the history before it."""
+
+from collections.abc import Hashable, Sequence
+
+from msgspec.structs import replace
+
+from replay_service.trajectory import FinishReason, Kept, Message, ToolCall, Turn
+
+
+def identity(message: Message) -> Hashable:
+    """What stays of a message when an agent sends it again: most serialise a call's arguments anew."""
+    if message.role == "assistant":
+        return message.text.strip(), tuple([(call.id, call.name) for call in message.calls])
+    return message.role, message.text, message.call_id
+
+
+def with_request(turn: Turn, request: Sequence[Message], history: Sequence[int]) -> Turn:
+    """`turn` as the answer to `request`, where `history` holds the hashed identities of the history before it."""
+    hashes = [hash(identity(message)) for message in request]
+    if hashes[: len(history)] == list(history):
+        return replace(turn, inputs=tuple(request[len(history) :]), rewrites=False)
+    positions = {value: position for position, value in reversed(list(enumerate(history)))}
+    inputs: list[Message | Kept] = []
+    for message, value in zip(request, hashes, strict=True):
+        run = inputs[-1] if inputs else None
+        if isinstance(run, Kept) and run.stop < len(history) and history[run.stop] == value:
+            inputs[-1] = Kept(run.start, run.stop + 1)
+        elif value in positions:
+            inputs.append(Kept(positions[value], positions[value] + 1))
+        else:
+            inputs.append(message)
+    return replace(turn, inputs=tuple(inputs), rewrites=True)
+
+
+class Transcript:
+    """Turns a log's messages and replies, in the order that the agent saw them, into a trajectory's turns."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []  # the agent's history now; assign to it where the agent rewrote it
+        self._turns: list[Turn] = []
+        self._before: list[Message] = []
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        return tuple(self._turns)
+
+    @property
+    def trailing(self) -> tuple[Message, ...]:
+        """What was added after the last reply."""
+        known = len(self._before)
+        return tuple(self.messages[known:]) if self.messages[:known] == self._before else ()
+
+    def add(self, *messages: Message) -> None:
+        self.messages += messages
+
+    def reply(self, turn: Turn, *, kept: bool = True) -> Turn:
+        """Add a main turn, and return it as stored. `kept=False`: the agent threw this reply away."""
+        turn = self._append(turn, self.messages)
+        self._before = [*self.messages, turn.as_message()]
+        if kept:
+            self.messages = list(self._before)
+        return turn
+
+    def side_call(self, turn: Turn, request: Sequence[Message]) -> None:
+        """Add a title or summary call. Where the log lacks its prompt, `request` is just the history."""
+        self._append(replace(turn, side=True), request)
+
+    def _append(self, turn: Turn, request: Sequence[Message]) -> Turn:
+        turn = completed(turn, len(self._turns))
+        known = len(self._before)
+        if list(request[:known]) == self._before:
+            turn = replace(turn, inputs=tuple(request[known:]))
+        else:
+            turn = with_request(turn, request, [hash(identity(message)) for message in self._before])
+        self._turns.append(turn)
+        return turn
+
+
+def completed(turn: Turn, number: int) -> Turn:
+    """`turn` with what clients need and a log may lack: call ids, and a finish reason that fits its calls."""
+    parts = tuple(
+        replace(part, id=f"call_{number}_{position}") if isinstance(part, ToolCall) and not part.id else part
+        for position, part in enumerate(turn.parts)
+    )
+    finish_reason: FinishReason = "tool_calls" if turn.finish_reason == "stop" and turn.calls else turn.finish_reason
+    return replace(turn, parts=parts, finish_reason=finish_reason)
