@@ -8,9 +8,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from replay_service.errors import UserError
-from replay_service.formats import benchmaker, native
-from replay_service.formats.logfile import LogFile
+from replay_service.formats import native, registry
+from replay_service.formats.duplicates import Duplicates
+from replay_service.formats.folders import find_files
+from replay_service.formats.jobs import trial_of
+from replay_service.formats.logfile import LogError, LogFile
+from replay_service.formats.reader import Errored
 from replay_service.trajectory import Trajectory
+
+_REASONS_SHOWN = 10
 
 
 @dataclass
@@ -29,13 +35,64 @@ def load(
     progress: Callable[[Sequence[Path]], Iterable[Path]] = iter,
 ) -> Iterator[Trajectory]:
     """Every trajectory under `paths`, one at a time and in a fixed order. Raises UserError, also for none at all."""
-    for path in progress(paths):
-        file = LogFile(path, report.warnings.append)
-        first = next(file.records())
-        reader = next(reader for reader in (native.READER, benchmaker.READER) if reader.recognises(first))
-        for trajectory in reader.read(file):
-            if isinstance(trajectory, Trajectory):
-                report.read[reader.name] += 1
-                yield replace(trajectory, source=trajectory.source or str(path))
-    if not report.read:
-        raise UserError("nothing to serve")
+    named = find_files(paths, lambda path, reason: report.skipped.append((path, reason)))
+    duplicates = Duplicates(named)
+    loaded = 0
+    for path in progress(list(named)):
+        try:
+            found = _load_file(path, duplicates, report, include_errored)
+            # A file that is skipped must not have been served in part.
+            for format_name, trajectory in list(found) if skip_damaged else found:
+                report.read[format_name] += 1
+                loaded += 1
+                yield trajectory
+        except registry.NotALog as error:
+            if named[path]:
+                formats = ", ".join(reader.name for reader in registry.READERS)
+                raise LogError(path, error.line, f"{error.cause} (formats: {formats})") from None
+            report.skipped.append((path, "not a log" if error.line else error.cause))
+        except LogError as error:
+            if not skip_damaged:
+                raise
+            report.skipped.append((path, f"damaged: {error}"))
+    if not loaded:
+        raise UserError(_nothing_left(paths, report.skipped))
+
+
+def _load_file(
+    path: Path, duplicates: Duplicates, report: LoadReport, include_errored: bool
+) -> Iterator[tuple[str, Trajectory]]:
+    reader = registry.recognise(path)
+    trial = None if reader is native.READER else trial_of(path)
+    if better := duplicates.better_log(path, reader, trial):
+        report.skipped.append((path, f"the same run as {better}"))
+        return
+    empty = True
+    for item in registry.read(reader, LogFile(path, report.warnings.append)):
+        empty = False
+        trajectory, failure = (item.trajectory, item.reason) if isinstance(item, Errored) else (item, None)
+        if trial:
+            trajectory, failure = trial.describe(trajectory), failure or trial.failure
+        if failure and not include_errored:
+            report.skipped.append((path, f"errored rollout: {failure}"))
+        elif all(turn.side for turn in trajectory.turns):
+            report.skipped.append((path, "no model reply"))
+        else:
+            yield reader.name, replace(trajectory, source=trajectory.source or str(path))
+    if empty:
+        report.skipped.append((path, "no model reply"))
+
+
+def _nothing_left(paths: Sequence[Path], skipped: Sequence[tuple[Path, str]]) -> str:
+    headline = f"nothing to serve in {', '.join(map(str, paths))}"
+    if not skipped:
+        return f"{headline}: no files"
+    counts = Counter(reason for _, reason in skipped)
+    examples = {reason: path for path, reason in reversed(skipped)}
+    lines = [
+        f"  {examples[reason]}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
+        for reason, count in counts.most_common(_REASONS_SHOWN)
+    ]
+    if len(counts) > _REASONS_SHOWN:
+        lines.append(f"  and more, for {len(counts) - _REASONS_SHOWN} other reasons")
+    return "\n".join([f"{headline}. Skipped:", *lines])

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,11 +20,15 @@ T = TypeVar("T")
 
 _BUFFER_BYTES = 1 << 20
 _CONSOLE_SUFFIXES = (".log", ".txt")  # captured output, where a harness mixes stderr in
+_ARRAY = re.compile(rb"\s*\[")
+_RECORD = re.compile(rb'\s*\[?\s*\{\s*"')
+_INDENTED = re.compile(rb'\s*(\{\s*\n\s*"|\[\s*\n\s*[{\[]|\[\s*\{\s*\n|[{\[].*[,\[]\s*\n)')
 
 
 class LogError(UserError):
     def __init__(self, path: Path, line: int | None, cause: str) -> None:
         super().__init__(f"{path}:{line}: {cause}" if line else f"{path}: {cause}")
+        self.line = line
         self.cause = cause
 
 
@@ -39,15 +44,18 @@ class LogFile:
     def warn(self, cause: str) -> None:
         self._warn(str(self.error(cause)))
 
+    @property
+    def suffix(self) -> str:
+        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+
+    @property
+    def is_console(self) -> bool:
+        return self.suffix in _CONSOLE_SUFFIXES
+
     def head(self, size: int = 65536) -> bytes:
         """The first bytes, as UTF-8."""
-        with self._lines() as lines:
-            head = b""
-            for line in lines:
-                head += line[:size]
-                if len(head) >= size:
-                    break
-            return head[:size]
+        with self._open() as (stream, encoding):
+            return stream.read(size).decode(encoding, "replace").encode()
 
     @overload
     def records(self) -> Iterator[Any]: ...
@@ -56,52 +64,67 @@ class LogFile:
     def records(self, shape: Any = Any) -> Iterator[Any]:
         """Each line's value, or each item of a file that is one array, validated against `shape`."""
         try:
-            with self._lines() as lines:
-                yield from self._parse(self._content(lines), shape)
+            for value in self._values(shape):
+                if isinstance(value, list):
+                    yield from (msgspec.convert(item, shape) for item in value)
+                else:
+                    yield value
         except msgspec.ValidationError as error:
             raise self.error(str(error)) from None
 
+    def values(self) -> Iterator[Any]:
+        """As `records`, but an array stays whole: for formats in which one array is one run."""
+        return self._values(Any)
+
+    def _values(self, shape: Any) -> Iterator[Any]:
+        """Arrays as they are, other values as `shape`."""
+        with self._open() as (stream, encoding):
+            lines = self._content(_utf8_lines(stream, encoding))
+            first = True
+            for self.line, line in lines:
+                try:
+                    value = jsontext.loads(line) if _ARRAY.match(line) else jsontext.loads_as(line, shape)
+                except msgspec.ValidationError:
+                    raise
+                except ValueError as error:
+                    if first:
+                        for value in self._documents([(self.line, line), *lines]):
+                            yield value if isinstance(value, list) else msgspec.convert(value, shape)
+                    elif next(lines, None) is None:
+                        self.warn("the last line is torn and was left out")
+                    else:
+                        raise self.error(f"not valid JSON: {_cause(error)}") from None
+                    return
+                first = False
+                yield value
+
     def _content(self, lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
         """The numbered lines that hold something."""
-        console = self.path.suffix in _CONSOLE_SUFFIXES
+        console, warned = self.is_console and not _INDENTED.match(self.head()), False
         for number, line in enumerate(lines, 1):
             if line.isspace() or not line:
                 continue
-            if console and number == 1 and line.strip() in (b"{", b"["):
-                console = False
-            if console and not line.startswith((b"{", b"[{")):
-                self.line = number
-                self.warn("passed over a line of console output")
-                continue
-            yield number, line
+            if not console or _RECORD.match(line):
+                yield number, line
+            elif not warned:
+                warned = True
+                self._warn(str(LogError(self.path, number, "passed over console output, here and wherever it recurs")))
 
-    def _parse(self, lines: Iterator[tuple[int, bytes]], shape: Any) -> Iterator[Any]:
-        first = True
-        for self.line, line in lines:
-            try:
-                if line.lstrip()[:1] == b"[":
-                    values = msgspec.convert(jsontext.loads(line), list[shape])
-                else:
-                    values = [jsontext.loads_as(line, shape)]
-            except msgspec.ValidationError:
-                raise
-            except ValueError as error:
-                if first:
-                    yield from self._document([(self.line, line), *lines], shape)
-                elif next(lines, None) is None:
-                    self.warn("the last line is torn and was left out")
-                else:
-                    raise self.error(f"not valid JSON: {_cause(error)}") from None
-                return
-            first = False
-            yield from values
-
-    def _document(self, lines: list[tuple[int, bytes]], shape: Any) -> Iterator[Any]:
+    def _documents(self, lines: list[tuple[int, bytes]]) -> Iterator[Any]:
         """A file whose values span lines: one indented document, or several in a row."""
+        data = b"".join([line for _, line in lines])
         try:
-            text = b"".join(line for _, line in lines).decode(errors="surrogatepass")
+            value = msgspec.json.decode(data)
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            yield from self._lenient_documents(data, lines)
+        else:
+            yield value
+
+    def _lenient_documents(self, data: bytes, lines: list[tuple[int, bytes]]) -> Iterator[Any]:
+        try:
+            text = data.decode(errors="surrogatepass")
         except UnicodeDecodeError as error:
-            self.line = lines[error.object.count(b"\n", 0, error.start)][0]
+            self.line = lines[data.count(b"\n", 0, error.start)][0]
             raise self.error(_cause(error)) from None
         decoder, position, row = json.JSONDecoder(), 0, 0
         while (start := _next_value(text, position)) < len(text):
@@ -115,24 +138,32 @@ class LogFile:
             except (ValueError, RecursionError) as error:
                 raise self.error(f"not valid JSON: {error}") from None
             row += text.count("\n", start, position)
-            yield from msgspec.convert(value if isinstance(value, list) else [value], list[shape])
+            yield value
 
     @contextmanager
-    def _lines(self) -> Iterator[Iterator[bytes]]:
+    def _open(self) -> Iterator[tuple[IO[bytes], str]]:
+        """The unpacked bytes, and their encoding."""
         try:
             with self.path.open("rb", buffering=_BUFFER_BYTES) as raw:
-                stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.read(2) == b"\x1f\x8b" else raw
+                packed = raw.read(2) == b"\x1f\x8b"
                 raw.seek(0)
-                encoding = json.detect_encoding(stream.read(4))
-                stream.seek(0)
-                if encoding.startswith("utf-8"):
-                    # Files joined with `cat` have a BOM at the start of each.
-                    yield (line.removeprefix(codecs.BOM_UTF8) for line in stream)
-                else:
-                    with io.TextIOWrapper(stream, encoding, "surrogatepass", newline="\n") as text:
-                        yield (line.encode(errors="surrogatepass") for line in text)
+                with cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if packed else raw as stream:
+                    encoding = json.detect_encoding(stream.read(4))
+                    stream.seek(0)
+                    yield stream, encoding
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             raise self.error(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _utf8_lines(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
+    """Files joined with `cat` have a BOM at the start of each."""
+    if encoding.startswith("utf-8"):
+        for line in stream:
+            yield line.removeprefix(codecs.BOM_UTF8)
+    else:
+        with io.TextIOWrapper(stream, encoding, "surrogatepass", newline="\n") as text:
+            for decoded in text:
+                yield decoded.removeprefix("\ufeff").encode(errors="surrogatepass")
 
 
 def _next_value(text: str, position: int) -> int:

@@ -1,0 +1,69 @@
+"""Small values that many logs hold, each in a spelling of its own."""
+
+from datetime import datetime
+from typing import Any
+
+from replay_service.dialects.base import tool_of
+from replay_service.trajectory import Timing, Tool
+
+_MAX_SECONDS = 1e11
+
+
+def dig(source: Any, *path: str) -> Any:
+    """An optional value in nested objects."""
+    for name in path:
+        source = source.get(name) if isinstance(source, dict) else None
+    return source
+
+
+def number_of(value: Any) -> float | None:
+    """None for NaN and infinity too."""
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None
+
+
+def id_of(value: Any) -> str | None:
+    if value is None or value == "":
+        return None
+    if type(value) not in (str, int):
+        raise ValueError(f"an id must be a string or a whole number, not {value!r:.40}")
+    return str(value)
+
+
+def seconds_of(milliseconds: Any) -> float | None:
+    number = number_of(milliseconds)
+    return None if number is None else number / 1000
+
+
+def moment_of(value: Any) -> float | None:
+    """Unix time, from itself or from an ISO date that names its zone."""
+    if not isinstance(value, str):
+        return number_of(value)
+    try:
+        moment = datetime.fromisoformat(value)
+    except ValueError:
+        return None
+    return moment.timestamp() if moment.tzinfo else None
+
+
+def timing_of(
+    started: float | None = None, *, ended: float | None = None, duration: float | None = None
+) -> Timing | None:
+    """Whatever of it is plausible: clocks jump, and some logs write 0 for "never"."""
+    if started is not None and not 0 < started < _MAX_SECONDS:
+        started = None
+    if duration is None and started is not None and ended is not None:
+        duration = round(ended - started, 6)
+    if duration is not None and not 0 <= duration < _MAX_SECONDS:
+        duration = None
+    return None if started is None and duration is None else Timing(started, None, duration)
+
+
+def tools_of(definitions: Any) -> tuple[Tool, ...] | None:
+    """Tool definitions in OpenAI's nested shape, its flat one, or Anthropic's."""
+    if not isinstance(definitions, list):
+        return None
+    flat = [definition.get("function") or definition for definition in definitions]
+    tools = tuple(tool_of(tool, "input_schema" if "input_schema" in tool else "parameters") for tool in flat)
+    if not all(isinstance(tool["name"], str) for tool in tools):
+        raise ValueError("a tool definition has no name")
+    return tools
