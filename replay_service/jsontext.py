@@ -17,7 +17,7 @@ def loads(data: bytes | str) -> Any:
     """Parse JSON, keeping integers exact. Raises ValueError."""
     try:
         return msgspec.json.decode(data)
-    except (ValueError, RecursionError, msgspec.DecodeError):
+    except (ValueError, RecursionError):
         return _lenient_loads(data)
 
 
@@ -25,7 +25,7 @@ def loads_as(data: bytes, shape: type[T]) -> T:
     """Parse and validate JSON. Raises ValueError, which for a wrong shape is a `msgspec.ValidationError`."""
     try:
         value: T = _decoder(shape).decode(data)  # type: ignore[arg-type]
-    except (ValueError, RecursionError, msgspec.DecodeError):
+    except (ValueError, RecursionError):
         return msgspec.convert(_lenient_loads(data), shape)
     return value
 

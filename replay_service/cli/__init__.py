@@ -1,0 +1,31 @@
+"""The command line: options and printing, no logic."""
+
+import sys
+
+import typer
+
+from replay_service.cli import recordings, serving
+from replay_service.errors import UserError
+
+app = typer.Typer(
+    help="Serves a coding agent's recorded model turns back to it, byte-exact and on time.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, keys among them
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command("serve")(serving.serve)
+app.command("record")(serving.record)
+app.command("import")(recordings.import_logs)
+app.command("inspect")(recordings.inspect)
+
+
+def main() -> None:
+    try:
+        app(prog_name="replay-service")
+    except UserError as error:
+        from replay_service.cli.printing import printable
+
+        print(f"error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
+        sys.exit(1)

@@ -179,7 +179,7 @@ def render(reply: Reply) -> bytes:
 def stream(reply: Reply, split: Split) -> Iterator[Event]:
     message = _message(reply)
     usage_so_far = {**message["usage"], "output_tokens": 0, "output_tokens_details": {"thinking_tokens": 0}}
-    opened = {**message, "content": [], "stop_reason": None, "usage": usage_so_far}
+    opened: dict[str, Any] = {**message, "content": [], "stop_reason": None, "usage": usage_so_far}
     yield named_event({"type": "message_start", "message": opened})
     empty = {"text": "", "thinking": "", "signature": "", "input": {}}
     for index, (part, block) in enumerate(zip(reply.turn.parts, message["content"], strict=True)):

@@ -207,7 +207,13 @@ def stream(reply: Reply, split: Split) -> Iterator[Event]:
 
 def _payloads(reply: Reply, split: Split) -> Iterator[_Payload]:
     response = _response(reply)
-    opened = {**response, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    opened: dict[str, Any] = {
+        **response,
+        "status": "in_progress",
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+    }
     yield "created", {"response": opened}, 0
     yield "in_progress", {"response": opened}, 0
     for index, (part, item) in enumerate(zip(reply.turn.parts, response["output"], strict=True)):

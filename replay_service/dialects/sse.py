@@ -16,7 +16,7 @@ class EventReader:
         for line in lines:
             if line.startswith(b"data:"):
                 self._data.append(bytes(line[5:]).removeprefix(b" ").removesuffix(b"\r"))
-            elif line in (b"", b"\r") and self._data:
+            elif not line.strip() and self._data:
                 events.append(b"\n".join(self._data).decode(errors="replace"))
                 self._data = []
         return events

@@ -1,0 +1,1 @@
+"""What is run against the service: sweeps, their reports and re-scoring, and the load generator."""

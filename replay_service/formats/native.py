@@ -50,7 +50,10 @@ def write(path: Path, trajectories: Iterable[Trajectory]) -> None:
 
 def read_with_ids(file: LogFile) -> Iterator[tuple[str | None, Trajectory]]:
     """Each trajectory in the order that it began, with the id under which it can be extended."""
-    _check_version(file, next(file.records(), {}).get("version"))
+    header = next(file.records(), None)
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise file.error(f"not a {FORMAT} file: its first line is no header")
+    _check_version(file, header.get("version"))
     waiting: list[tuple[str | None, Trajectory, list[Turn]]] = []
     open_turns: dict[str | None, list[Turn]] = {}
     for line in file.records(Line):
@@ -68,6 +71,14 @@ def read_with_ids(file: LogFile) -> Iterator[tuple[str | None, Trajectory]]:
     file.line = None
     for id_, trajectory, turns in waiting:
         yield id_, _checked(file, replace(trajectory, turns=tuple(turns)))
+
+
+def _read(file: LogFile) -> Iterator[Trajectory]:
+    for _, trajectory in read_with_ids(file):
+        if all(turn.side for turn in trajectory.turns):  # they only looked like side calls: no task came with them
+            turns = tuple(replace(turn, side=False, rewrites=True) for turn in trajectory.turns)
+            trajectory = replace(trajectory, turns=turns)
+        yield trajectory
 
 
 def _check_version(file: LogFile, version: Any) -> None:
@@ -93,6 +104,6 @@ def _checked(file: LogFile, trajectory: Trajectory) -> Trajectory:
 READER = Reader(
     FORMAT,
     lambda record: record.get("format") == FORMAT,
-    lambda file: (trajectory for _, trajectory in read_with_ids(file)),
+    _read,
     validated=True,
 )

@@ -1,0 +1,1 @@
+"""Text to token pieces, pieces to deadlines, and the one scheduler that waits for them."""

@@ -1,0 +1,1 @@
+"""The HTTP service and the recording proxy: the only code that knows the web stack."""

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: run test lint test-agents
+
+run: $(VENV)/.run
+	$(BIN)/replay-service serve $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# pi and mini-swe-agent; with AGENTS=all also Codex, Claude Code and opencode.
+test-agents: $(VENV)/.test
+	.ci/install-agents $(AGENTS)
+	$(BIN)/python -c 'from replay_service.pacing.pieces import load_tokenizer; load_tokenizer("openai-community/gpt2")'
+	HF_HUB_OFFLINE=1 .ci/loopback-only $(BIN)/pytest -m '$(if $(AGENTS),agents or more_agents,agents)' $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	@touch $@

@@ -1,0 +1,29 @@
+"""Puts users' text on a terminal as text."""
+
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_PIPE_WIDTH = 10_000  # in a pipe nothing is cut or folded
+
+
+def printable(text: str, keep_lines: bool = False) -> str:
+    """`text` with control characters escaped, so that it cannot steer the terminal."""
+    kept = "\n\t" if keep_lines else ""
+    return "".join(char if char.isprintable() or char in kept else ascii(char)[1:-1] for char in text)
+
+
+def console(stderr: bool = False) -> "Console":
+    """A console that reads no markup in what it prints."""
+    from rich.console import Console
+
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr, markup=False, emoji=False, highlight=False, width=None if is_terminal else _PIPE_WIDTH
+    )
+
+
+def counted(count: int, singular: str, plural: str | None = None) -> str:
+    return f"{count} {singular if count == 1 else plural or singular + 's'}"

@@ -1,0 +1,149 @@
+"""`import` and `inspect`."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from replay_service import jsontext
+from replay_service.cli import options
+from replay_service.cli.printing import console, counted, printable
+from replay_service.errors import UserError
+from replay_service.formats import native
+from replay_service.formats.load import LoadReport, load
+from replay_service.matching.library import Library, Selection
+from replay_service.matching.readiness import Summary, summaries
+from replay_service.matching.task import DEFAULT_TASK_PATTERN
+from replay_service.trajectory import Kept, Message, Reasoning, Text, Trajectory, Turn
+
+_EXAMPLES = 3  # files named for each reason to skip
+_PROBLEMS = {
+    "missing id": "found by its task text, or by its key in the URL or a header",
+    "duplicate id": "the last attempt serves turn 0, unless X-Replay-Attempt picks one",
+    "missing usage": "those turns report 0 tokens",
+    "rebuilt turns": "the log does not hold them verbatim, so their bytes may differ from the model's",
+    "not linear": "some call does not extend the one before: it replays, but is unfit for RL training",
+}
+
+SkipDamaged = Annotated[bool, typer.Option("--skip-damaged", help="Skip a damaged log in a folder, and go on.")]
+
+
+def import_logs(
+    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Files or folders of logs.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Written whole, or not at all.")],
+    include_errored: options.IncludeErrored = False,
+    skip_damaged: SkipDamaged = False,
+) -> None:
+    """Convert logs in any format that we read to one file in ours."""
+    report = LoadReport()
+
+    def progress(files: Sequence[Path]) -> Iterable[Path]:
+        from rich.progress import track
+
+        if any(output.exists() and file.exists() and file.samefile(output) for file in files):
+            raise UserError(f"{output} is among the sources: write to another file, outside them")
+        return track(files, "Reading", console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+
+    native.write(
+        output, load(sources, report, include_errored=include_errored, skip_damaged=skip_damaged, progress=progress)
+    )
+    formats = ", ".join(f"{count} {name}" for name, count in report.read.most_common())
+    print(f"Wrote {counted(report.read.total(), 'trajectory', 'trajectories')} to {printable(str(output))}: {formats}.")
+    print(*_left_out(report), sep="", end="")
+
+
+def inspect(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folders of logs.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list, not a table.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any trajectory has a problem.")] = False,
+    show: Annotated[str | None, typer.Option("--show", metavar="ID", help="Print this task turn by turn.")] = None,
+    task: options.Tasks = None,
+    exclude_task: options.ExcludedTasks = None,
+    task_pattern: options.TaskPattern = DEFAULT_TASK_PATTERN,
+    include_errored: options.IncludeErrored = False,
+    skip_damaged: SkipDamaged = False,
+) -> None:
+    """Tell whether logs will replay: ids, usage, rebuilt turns, and whether each call extends the one before."""
+    report = LoadReport()
+    trajectories = load(paths, report, include_errored=include_errored, skip_damaged=skip_damaged)
+    with Library(trajectories, Selection(task or (), exclude_task or (), task_pattern)) as library:
+        rows = list(summaries(library))
+        if show is not None:
+            _show(library, show, as_json)
+        elif as_json:
+            sys.stdout.buffer.write(jsontext.dumps_struct(rows) + b"\n")
+        else:
+            _print_table(rows)
+    print(*_left_out(report), sep="", end="", file=sys.stderr)
+    if strict and any(row.problems for row in rows):
+        raise typer.Exit(1)
+
+
+def _left_out(report: LoadReport) -> Iterable[str]:
+    for warning in report.warnings:
+        yield f"warning: {printable(warning)}\n"
+    by_reason: defaultdict[str, list[Path]] = defaultdict(list)
+    for path, reason in report.skipped:
+        by_reason[reason].append(path)
+    for reason, paths in by_reason.items():
+        files = list(dict.fromkeys(map(str, paths)))
+        more = f" and {len(files) - _EXAMPLES} more" if len(files) > _EXAMPLES else ""
+        yield printable(f"Skipped {len(paths)}, {reason}: {', '.join(files[:_EXAMPLES])}{more}") + "\n"
+
+
+def _print_table(rows: list[Summary]) -> None:
+    from rich.table import Column, Table
+
+    numbers = [Column(title, justify="right") for title in ("ATTEMPT", "TURNS", "CALLS", "TOKENS", "REWARD")]
+    table = Table(Column("INSTANCE", overflow="fold"), "AGENT", *numbers, "PROBLEMS", box=None, pad_edge=False)
+    for row in rows:
+        name = row.key + (" (sub-agent)" if row.sub_agent else "")
+        cells = name, row.agent, row.attempt, row.turns, row.tool_calls, row.completion_tokens, row.reward
+        table.add_row(*(printable("-" if cell is None else str(cell)) for cell in cells), ", ".join(row.problems))
+    console().print(table)
+    print(f"\n{counted(len(rows), 'trajectory', 'trajectories')}, {counted(sum(row.turns for row in rows), 'turn')}.")
+    for problem, count in Counter(problem for row in rows for problem in row.problems).items():
+        print(f"{problem} ({count}): {_PROBLEMS[problem]}.")
+
+
+def _show(library: Library, name: str, as_json: bool) -> None:
+    entries = [entry for entry in library.entries if entry.name == name]
+    if not entries:
+        raise UserError(f"no trajectory has the id {name!r}: the table's first column lists them")
+    trajectories = [library.trajectory(entry.number) for entry in entries]
+    if as_json:
+        sys.stdout.buffer.write(jsontext.dumps_struct(trajectories) + b"\n")
+        return
+    for entry, trajectory in zip(entries, trajectories, strict=True):
+        title = f"===== {name}, attempt {entry.attempt}{', sub-agent' if entry.is_sub_agent else ''}"
+        print(printable("\n".join([title, *_transcript(trajectory)]), keep_lines=True))
+
+
+def _transcript(trajectory: Trajectory) -> Iterable[str]:
+    number = 0
+    for turn in trajectory.turns:
+        yield f"\n--- {'side call' if turn.side else f'turn {number}'}{', history rewritten' if turn.rewrites else ''}"
+        yield from map(_input_line, turn.inputs)
+        yield from _reply_lines(turn)
+        number += not turn.side
+    yield from map(_input_line, trajectory.trailing)
+
+
+def _input_line(entry: Message | Kept) -> str:
+    if isinstance(entry, Kept):
+        return f"[messages {entry.start} to {entry.stop - 1} kept]"
+    status = f" exit {entry.exit_code}" if entry.exit_code is not None else " error" if entry.is_error else ""
+    return f"[{entry.role}{status}] {entry.text}"
+
+
+def _reply_lines(turn: Turn) -> Iterable[str]:
+    for part in turn.parts:
+        if isinstance(part, Text | Reasoning):
+            yield f"[{'assistant' if isinstance(part, Text) else 'reasoning'}] {part.text}"
+        else:
+            yield f"[call {part.id}] {part.name} {part.arguments}"
+    usage = f"{turn.usage.prompt_tokens} in, {turn.usage.completion_tokens} out" if turn.usage else "no usage"
+    yield f"({turn.finish_reason}; {usage}{'; rebuilt' if turn.rebuilt else ''})"

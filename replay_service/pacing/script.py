@@ -1,0 +1,80 @@
+"""A reply as bytes with deadlines. Pure: nothing here waits."""
+
+import random
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from replay_service.dialects.base import Event
+from replay_service.trajectory import Timing
+
+
+@dataclass(frozen=True)
+class Pace:
+    first_token: float = 0.0  # seconds
+    inter_token: float = 0.0
+    recorded: bool = False
+    speed: float = 1.0
+    jitter: float = 0.0
+    seed: int = 0
+
+    def token_times(self, tokens: int, timing: Timing | None, turn_id: str) -> list[float]:
+        """When each token is due, in seconds from the request. A reply with no token still has one time."""
+        gaps = max(tokens - 1, 0)
+        first, gap = self.first_token, self.inter_token
+        if self.recorded and timing:
+            first = first if timing.first_token is None else timing.first_token
+            if timing.duration is not None:
+                first = min(first, timing.duration) if gaps else timing.duration
+                gap = (timing.duration - first) / max(gaps, 1)
+        first, gap = first / self.speed, gap / self.speed
+        if not self.jitter:
+            return [first + index * gap for index in range(gaps + 1)]
+        draw = random.Random(f"{self.seed}/{turn_id}").random
+        return list(accumulate(wait * (1 + self.jitter * (2 * draw() - 1)) for wait in [first, *[gap] * gaps]))
+
+
+class Script(NamedTuple):
+    """Step `i` is the bytes of `body` up to `ends[i]`, due `due[i]` seconds after the request."""
+
+    body: bytes
+    ends: Sequence[int]
+    due: Sequence[float]
+    tokens: int
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + 16 * len(self.ends) + 500
+
+    def cut_short(self) -> "Script":
+        """The first half, which never holds the closing event."""
+        steps = len(self.ends) // 2
+        if not steps:
+            return Script(self.body, [len(self.body) // 2], [self.due[0]], 0)
+        return Script(self.body, self.ends[:steps], self.due[:steps], self.tokens // 2)
+
+    def stalled(self, seconds: float) -> "Script":
+        """With a pause before the second half."""
+        half = len(self.due) // 2
+        return self._replace(due=[*self.due[:half], *(due + seconds for due in self.due[half:])])
+
+
+def streamed(events: Iterable[Event], pace: Pace, timing: Timing | None, turn_id: str) -> Script:
+    """An event with no token goes out with the next token, or with the last."""
+    body, ends, counts, tokens = bytearray(), array("q"), [], 0
+    for event, count in events:
+        body += event
+        if count:
+            tokens += count
+            ends.append(len(body))
+            counts.append(tokens)
+    ends[-1:] = array("q", [len(body)])
+    times = pace.token_times(tokens, timing, turn_id)
+    return Script(bytes(body), ends, array("d", [times[count - 1] for count in counts] or times), tokens)
+
+
+def whole(body: bytes, tokens: int, pace: Pace, timing: Timing | None, turn_id: str) -> Script:
+    """A reply that is not streamed arrives when its last token would."""
+    return Script(body, [len(body)], pace.token_times(tokens, timing, turn_id)[-1:], tokens)

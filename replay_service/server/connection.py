@@ -1,0 +1,108 @@
+"""uvicorn's connection, with what ASGI cannot say: cut it, learn that it is gone, and write without a task."""
+
+import asyncio
+from collections.abc import Callable
+from typing import ClassVar
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+SCOPE_KEY = "replay_service.connection"
+
+# A client that is still sending would miss our early answer if we closed at once.
+_LINGER_SECONDS = 5.0
+# A connection that was accepted just before a shutdown has its request on the way.
+_FIRST_REQUEST_SECONDS = 1.0
+
+
+class Connection(HttpToolsProtocol):
+    send_timeout: ClassVar[float] = 60.0
+
+    on_lost: Callable[[], object] | None = None
+    lost = False
+    _receiving = False
+    _closing = False
+    _stall_timer: asyncio.TimerHandle | None = None
+    _linger_timer: asyncio.TimerHandle | None = None
+
+    def write_chunk(self, data: bytes) -> None:
+        """Add to a chunked response whose head has gone out. A token costs this and no more."""
+        try:
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        except RuntimeError:  # uvloop: closed in this very pass, and `connection_lost` is still to come
+            self.cut()
+
+    def cut(self) -> None:
+        """End the response without its ending, so that the client raises."""
+        if self.cycle is not None:
+            self.cycle.disconnected = True  # else uvicorn logs the missing ending as our bug
+        self.transport.close()
+        if self.transport.get_write_buffer_size():
+            self._watch_for_stall()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        self.lost = True
+        for timer in (self._stall_timer, self._linger_timer):
+            if timer:
+                timer.cancel()
+        if self.on_lost:
+            self.on_lost()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
+        self._receiving = True
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self._closing:
+            self.cycle.keep_alive = False
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._receiving = False
+        if self._linger_timer:
+            self._linger_timer.cancel()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._receiving and not self.pipeline:
+            self._linger_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+        if self.transport.get_write_buffer_size():
+            self._watch_for_stall()
+
+    def shutdown(self) -> None:
+        self._closing = True
+        if self.cycle is None or self.cycle.response_complete:
+            self.loop.call_later(_FIRST_REQUEST_SECONDS if self.cycle is None else 0.1, super().shutdown)
+        else:
+            super().shutdown()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch_for_stall()
+
+    def _watch_for_stall(self) -> None:
+        if self._stall_timer is None and not self.lost:
+            unsent = self.transport.get_write_buffer_size()
+            self._stall_timer = self.loop.call_later(self.send_timeout, self._check_progress, unsent)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._stall_timer:
+            self._stall_timer.cancel()
+            self._stall_timer = None
+        if self.transport.get_write_buffer_size():
+            self._watch_for_stall()
+
+    def _check_progress(self, unsent_before: int) -> None:
+        self._stall_timer = None
+        unsent = self.transport.get_write_buffer_size()
+        if unsent and unsent >= unsent_before and (self.flow.write_paused or self.transport.is_closing()):
+            self.transport.abort()
+        elif unsent:
+            self._watch_for_stall()
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """Codex tries a websocket first, and gets its 426. That is nothing to warn of."""

@@ -1,0 +1,142 @@
+"""Writes the journal from a thread, so that no token waits for the disk."""
+
+import asyncio
+import logging
+import os
+import queue
+import socket
+import threading
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from replay_service import jsontext
+from replay_service.errors import UserError
+from replay_service.formats import journal
+from replay_service.matching.outcome import Outcome
+from replay_service.matching.status import Comparison
+from replay_service.server.credentials import scrubbed
+
+log = logging.getLogger(__name__)
+
+_MOST_WAITING = 20_000
+_BATCH_SECONDS = 0.1  # waking for each call would take the interpreter from the event loop each time
+_EXCERPT_CHARACTERS = 400
+_LONGEST_NAME = 1000
+
+
+def check_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot create the journal folder {folder}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"cannot write to the journal folder {folder}")
+
+
+def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: list[str]) -> journal.Call:
+    entry, cue = outcome.recording.entry if outcome.recording else None, outcome.cue
+    commands = cue.last_reply.text if cue and cue.last_reply else ""
+    return journal.Call(
+        run=run and run[:_LONGEST_NAME],
+        instance=outcome.key[:_LONGEST_NAME],
+        attempt=entry.attempt if entry else None,
+        turn=outcome.turn,
+        api=api,
+        outcome=outcome.name,
+        reason=outcome.miss or outcome.divergence,
+        cause=outcome.cause or None,
+        recording=entry.id if entry else None,
+        recorded_turns=entry.turns if entry else None,
+        side=bool((entry and entry.is_sub_agent) or (cue and cue.turn and cue.turn.side)),
+        started=started,
+        results=[_tool_result(result, commands, secrets) for result in outcome.results],
+    )
+
+
+def _tool_result(result: Comparison, reply_text: str, secrets: list[str]) -> journal.ToolResult:
+    then, now = (None if status is None else str(status) for status in (result.recorded_status, result.observed_status))
+    entry = journal.ToolResult(result.call.name if result.call else None, then, now, result.diverged)
+    if result.diverged or result.recorded.text not in ("", result.observed.text):
+        command = result.call.arguments if result.call else reply_text
+        command, recorded, observed = scrubbed([command, result.recorded.text, result.observed.text], secrets)
+        entry.command = _excerpt(command, 0 if result.call else len(command) - _EXCERPT_CHARACTERS)
+        start = _first_difference(recorded, observed) - _EXCERPT_CHARACTERS // 4
+        entry.recorded, entry.observed = _excerpt(recorded, start), _excerpt(observed, start)
+    return entry
+
+
+def _first_difference(first: str, second: str) -> int:
+    """To within 64 characters, which is near enough for an excerpt."""
+    starts = range(0, min(len(first), len(second)) + 1, 64)
+    return next((start for start in starts if first[start : start + 64] != second[start : start + 64]), 0)
+
+
+def _excerpt(text: str, start: int) -> str:
+    """The end stays too, where many agents put the exit code."""
+    if len(text) <= _EXCERPT_CHARACTERS:
+        return text
+    start, quarter = max(0, min(start, len(text) - _EXCERPT_CHARACTERS)), _EXCERPT_CHARACTERS // 4
+    lead = "…" if start else ""
+    if start + _EXCERPT_CHARACTERS >= len(text):
+        return lead + text[start:]
+    return f"{lead}{text[start : start + 3 * quarter]}…{text[-quarter:]}"
+
+
+class Journal:
+    def __init__(self, folder: Path, count_dropped: Callable[[int], None]) -> None:
+        name = journal.FILE_PATTERN.replace("*", f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:8]}")
+        self._file = (folder / name).open("xb", buffering=0)
+        self._file.write(journal.HEADER)
+        self._count_dropped = count_dropped
+        self._waiting: queue.Queue[journal.Call] = queue.Queue(_MOST_WAITING)
+        self._refused = 0  # written by the event loop alone
+        self._refusals_seen = 0
+        self._missing = 0
+        self._writing = threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._write_until_closed, name="journal", daemon=True)
+        self._thread.start()
+
+    def add(self, call: journal.Call) -> None:
+        try:
+            self._waiting.put_nowait(call)
+        except queue.Full:
+            self._refused += 1
+
+    async def flush(self) -> None:
+        await asyncio.to_thread(self._write_waiting)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._write_waiting()
+        self._file.close()
+
+    def _write_until_closed(self) -> None:
+        while not self._closing.wait(_BATCH_SECONDS):
+            self._write_waiting()
+
+    def _write_waiting(self) -> None:
+        with self._writing:
+            lines = [journal.Line(call=self._waiting.get_nowait()) for _ in range(self._waiting.qsize())]
+            refused, calls = self._refused - self._refusals_seen, len(lines)
+            self._refusals_seen += refused
+            self._drop(refused, "its disk is too slow")
+            if self._missing:
+                lines.append(journal.Line(dropped=self._missing))
+            size = self._file.tell()
+            try:
+                data = b"".join(jsontext.dumps_struct(line) + b"\n" for line in lines)
+                while data:
+                    data = data[self._file.write(data) :]
+                self._missing = 0
+            except OSError as error:
+                self._file.truncate(self._file.seek(size))
+                self._drop(calls, error.strerror)
+
+    def _drop(self, calls: int, cause: str | None) -> None:
+        if calls:
+            self._missing += calls
+            self._count_dropped(calls)
+            log.error("%d calls were left out of the journal: %s", calls, cause)

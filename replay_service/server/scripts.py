@@ -1,0 +1,55 @@
+"""Renders replies to timed bytes off the event loop, and keeps them within a byte limit."""
+
+import asyncio
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+
+from cachetools import LRUCache
+
+from replay_service.dialects.base import Dialect, Reply, Split, json_arguments
+from replay_service.pacing import script
+from replay_service.pacing.script import Pace, Script
+from replay_service.trajectory import ToolCall
+
+_THREADS = 3  # so that one huge turn does not hold up the others
+
+
+def render(dialect: Dialect, reply: Reply, stream: bool, split: Split, pace: Pace) -> Script:
+    turn = reply.turn
+    if stream:
+        return script.streamed(dialect.stream(reply, split), pace, turn.timing, reply.id)
+    texts = [json_arguments(part) if isinstance(part, ToolCall) else part.text for part in turn.parts]
+    tokens = sum(count for text in texts for _, count in split(text))
+    return script.whole(dialect.render(reply), tokens, pace, turn.timing, reply.id)
+
+
+class Scripts:
+    def __init__(self, split: Split, pace: Pace, cache_bytes: int) -> None:
+        self._split = split
+        self._pace = pace
+        self._cache: LRUCache[Hashable, Script] = LRUCache(cache_bytes, lambda rendered: rendered.size)
+        self._rendering: dict[Hashable, asyncio.Future[Script]] = {}
+        self._threads = ThreadPoolExecutor(_THREADS, "render")
+
+    async def get(self, dialect: Dialect, reply: Reply, stream: bool) -> Script:
+        key = dialect.name, reply.id, reply.model, stream, reply.include_usage
+        try:
+            return self._cache[key]
+        except KeyError:
+            pass
+        if key in self._rendering:
+            return await self._rendering[key]
+        loop = asyncio.get_running_loop()
+        self._rendering[key] = loop.run_in_executor(
+            self._threads, render, dialect, reply, stream, self._split, self._pace
+        )
+        try:
+            rendered = await self._rendering[key]
+        finally:
+            del self._rendering[key]
+        if rendered.size <= self._cache.maxsize:
+            self._cache[key] = rendered
+        return rendered
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)

@@ -1,0 +1,97 @@
+"""The parts of a running service: those loaded once and shared by all workers, and those that each worker has."""
+
+import logging
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+from replay_service.dialects.base import Split
+from replay_service.formats.load import LoadReport, load
+from replay_service.matching.library import Library
+from replay_service.pacing.pieces import load_tokenizer, split_builtin
+from replay_service.pacing.scheduler import Clock
+from replay_service.server.incidents import Incidents
+from replay_service.server.journal import Journal, check_folder
+from replay_service.server.metrics import Metrics
+from replay_service.server.proxy import Proxy
+from replay_service.server.recorder import Recorder
+from replay_service.server.replay import Replayer
+from replay_service.server.settings import Settings
+from replay_service.server.upstream import Upstream, base_url
+
+log = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 20
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    library: Library | None
+    split: Split
+    metrics: Metrics
+    incidents: Incidents
+    recorder: Recorder | None
+
+    @classmethod
+    def load(cls, settings: Settings, cleanup: ExitStack) -> Self:
+        """Everything that can fail on a user's input fails here, before the first request."""
+        if settings.upstream:
+            base_url(settings.upstream)
+        if settings.journal:
+            check_folder(settings.journal)
+        metrics, library, recorder = Metrics(settings.workers), None, None
+        if settings.paths:
+            library = cleanup.enter_context(_load_library(settings))
+            metrics.set_trajectories(len(library.entries))
+        split = load_tokenizer(settings.tokenizer, settings.trust_remote_code) if settings.tokenizer else split_builtin
+        if settings.output:
+            recorder = Recorder(settings.output, settings, metrics)
+            cleanup.callback(recorder.close)
+        return cls(settings, library, split, metrics, Incidents(settings.workers), recorder)
+
+
+def _load_library(settings: Settings) -> Library:
+    report = LoadReport()
+    trajectories = load(settings.paths, report, include_errored=settings.include_errored)
+    library = Library(trajectories, settings.selection, settings.cache_bytes // 2)
+    for warning in report.warnings[:_MOST_WARNINGS]:
+        log.warning("%s", warning)
+    if more := report.warnings[_MOST_WARNINGS:]:
+        log.warning("%d more warnings: `replay-service inspect` lists them", len(more))
+    if report.skipped:
+        log.info("%d files or rollouts were skipped: `replay-service inspect` says why", len(report.skipped))
+    return library
+
+
+@dataclass(frozen=True)
+class Worker:
+    service: Service
+    replayer: Replayer | None
+    proxy: Proxy | None
+    journal: Journal | None
+
+    @classmethod
+    def start(cls, service: Service, clock: Clock, cleanup: AsyncExitStack) -> Self:
+        settings, metrics = service.settings, service.metrics
+        replayer = proxy = journal = None
+        if settings.journal:
+            journal = Journal(settings.journal, lambda calls: metrics.count("journal_dropped", amount=calls))
+            cleanup.callback(journal.close)
+        if settings.upstream:
+            proxy = Proxy(Upstream(settings.upstream, settings), service.recorder, clock)
+            cleanup.push_async_callback(proxy.close)
+        if service.library:
+            replayer = Replayer(
+                settings,
+                service.library,
+                service.split,
+                clock,
+                metrics,
+                service.incidents,
+                journal,
+                proxy,
+                service.recorder,
+            )
+            cleanup.callback(replayer.close)
+        return cls(service, replayer, proxy, journal)

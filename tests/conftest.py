@@ -1,0 +1,23 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+from support import serving, store
+
+# LiteLLM fetches these two when it is imported.
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts a server on the given trajectories."""
+    with ExitStack() as servers:
+
+        def start(*trajectories, **options):
+            return servers.enter_context(serving(store(tmp_path / "store.jsonl", *trajectories), **options))
+
+        yield start
