@@ -6,7 +6,7 @@ from pathlib import Path
 
 from replay_service.formats.logfile import LogError
 
-_NEVER_LOGS = (".git", "node_modules")
+_NEVER_LOGS = (".git", "node_modules", "event_cache")  # the last holds pages of an OpenHands run, none of them whole
 
 Skip = Callable[[Path, str], None]
 

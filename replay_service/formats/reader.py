@@ -22,3 +22,16 @@ class Reader:
     recognises: Callable[[dict[str, Any]], bool]  # given one of the file's first records
     read: Callable[[LogFile], Iterator[Trajectory | Errored]]
     validated: bool = False  # it checks every value's type itself
+
+
+def rows_of(file: LogFile, field: str, is_item: Callable[[Any], bool]) -> Iterator[dict[str, Any]]:
+    """Each run as an object with its items under `field`. A file may also hold bare lists, or one item a line."""
+    loose = []
+    for value in file.values():
+        for row in value if isinstance(value, list) and value and not is_item(value[0]) else [value]:
+            if is_item(row):
+                loose.append(row)
+            else:
+                yield {field: row} if isinstance(row, list) else row
+    if loose:
+        yield {field: loose}

@@ -8,9 +8,17 @@ from pathlib import Path
 import msgspec
 
 from replay_service.formats import (
+    atif,
     benchmaker,
+    claude_code,
+    codex,
+    mini_swe_agent,
     native,
+    openai_messages,
+    openhands,
     pi,
+    swe_agent,
+    verifiers,
 )
 from replay_service.formats.logfile import LogError, LogFile
 from replay_service.formats.reader import Errored, Reader
@@ -21,8 +29,16 @@ READERS = (
     native.READER,
     benchmaker.READER,
     pi.READER,
+    atif.READER,
+    mini_swe_agent.READER,
+    swe_agent.READER,
+    openhands.READER,
+    verifiers.READER,
+    claude_code.READER,
+    codex.READER,
+    openai_messages.READER,
 )
-_AFTER_PREAMBLE = (pi.READER,)  # these can open with summaries or snapshots
+_AFTER_PREAMBLE = (pi.READER, claude_code.READER, codex.READER)  # these can open with summaries or snapshots
 _PREAMBLE_RECORDS = 1000
 _LOG_SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
 _JSON_START = re.compile(rb'\s*(\[\s*)*\{\s*"')
