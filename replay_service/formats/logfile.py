@@ -90,7 +90,7 @@ class LogFile:
                     if first:
                         for value in self._documents([(self.line, line), *lines]):
                             yield value if isinstance(value, list) else msgspec.convert(value, shape)
-                    elif next(lines, None) is None:
+                    elif next(lines, None) is None and _is_torn(line):
                         self.warn("the last line is torn and was left out")
                     else:
                         raise self.error(f"not valid JSON: {_cause(error)}") from None
@@ -164,6 +164,20 @@ def _utf8_lines(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
         with io.TextIOWrapper(stream, encoding, "surrogatepass", newline="\n") as text:
             for decoded in text:
                 yield decoded.removeprefix("\ufeff").encode(errors="surrogatepass")
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether invalid JSON only stops too early, as opposed to a whole line with a mistake in it."""
+    line = line.rstrip()
+    if not line.endswith((b"}", b"]")):
+        return True
+    try:
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        return error.pos >= len(error.doc) or error.msg.startswith("Unterminated string")
+    except (ValueError, RecursionError):
+        pass
+    return False
 
 
 def _next_value(text: str, position: int) -> int:

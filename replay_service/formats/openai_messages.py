@@ -10,7 +10,7 @@ from replay_service.formats import mini_swe_agent
 from replay_service.formats.chatlog import ChatLog, turn_of_response
 from replay_service.formats.logfile import LogFile
 from replay_service.formats.reader import Reader, rows_of
-from replay_service.formats.values import dig, id_of, number_of, timing_of, tools_of
+from replay_service.formats.values import dig, id_of, number_of, reward_of, timing_of, tools_of
 from replay_service.jsontext import loads
 from replay_service.trajectory import Trajectory
 
@@ -23,9 +23,6 @@ def _trajectory(row: dict[str, Any]) -> Trajectory:
     if isinstance(row["messages"], str):
         row = {**row, "messages": loads(row["messages"])}
     logged = objects(row, "messages")
-    reward = row.get("reward")
-    if reward is not None and not isinstance(reward, int | float):
-        raise ValueError("`reward` must be a number")
     if mini_swe_agent.wrote(logged):
         run = mini_swe_agent.trajectory_of(row)
     else:
@@ -34,7 +31,7 @@ def _trajectory(row: dict[str, Any]) -> Trajectory:
         _add_last_reply(log, row)
         run = Trajectory(log.turns, trailing=log.trailing)
     model = optional(row, "model", str) or dig(row, "response", "model") or run.model
-    return replace(run, instance_id=id_of(row.get("instance_id")), model=model, reward=number_of(reward))
+    return replace(run, instance_id=id_of(row.get("instance_id")), model=model, reward=reward_of(row.get("reward")))
 
 
 def _add_last_reply(log: ChatLog, row: dict[str, Any]) -> None:

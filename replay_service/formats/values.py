@@ -21,7 +21,15 @@ def number_of(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None
 
 
+def reward_of(value: Any) -> float | None:
+    if not isinstance(value, int | float | None):
+        raise ValueError(f"a reward must be a number, not {value!r:.40}")
+    return number_of(value)
+
+
 def id_of(value: Any) -> str | None:
+    if isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
+        value = int(value)
     if value is None or value == "":
         return None
     if type(value) not in (str, int):

@@ -9,7 +9,7 @@ from replay_service.dialects.base import count_in, objects
 from replay_service.formats.chatlog import ChatLog, messages_of
 from replay_service.formats.logfile import LogFile
 from replay_service.formats.reader import Errored, Reader
-from replay_service.formats.values import dig, id_of, number_of, timing_of, tools_of
+from replay_service.formats.values import dig, id_of, number_of, reward_of, timing_of, tools_of
 from replay_service.formats.verifiers_trace import runs_in
 from replay_service.trajectory import Trajectory, Usage
 
@@ -89,7 +89,7 @@ def _rollout(row: dict[str, Any]) -> Trajectory:
         if row.get("is_truncated") and row.get("stop_condition") != "prompt_too_long":
             turns[0] = replace(turns[0], finish_reason="length")
     instance_id = id_of(row.get("example_id", row.get("id")))
-    reward = number_of(row.get("reward"))
+    reward = reward_of(row.get("reward"))
     return Trajectory(tuple(turns), instance_id, None, row.get("model"), "verifiers", reward, trailing=log.trailing)
 
 

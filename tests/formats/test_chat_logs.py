@@ -163,7 +163,7 @@ NESTED = {"id": "c1", "function": {"name": "bash", "arguments": RAW}}
 
 @pytest.mark.parametrize("call", [NESTED, json.dumps(NESTED), json.dumps({"id": "c1", **NESTED["function"]})])
 def test_verifiers_v0(run_of, call):
-    row = {"example_id": 0, "reward": 0.5, "token_usage": {"input_tokens": 30.0, "output_tokens": 7.0}}
+    row = {"example_id": 0.0, "reward": 0.5, "token_usage": {"input_tokens": 30.0, "output_tokens": 7.0}}
     row |= {"prompt": [user("Example"), assistant("Example reply"), user(TASK)]}
     row |= {"completion": [assistant("", tool_calls=[call])], "timing": {"model": {"spans": [{"start": 1, "end": 3}]}}}
     run = run_of(row)

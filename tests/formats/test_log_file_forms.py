@@ -75,6 +75,14 @@ def test_a_torn_last_line_costs_that_line(tmp_path, sample):
     assert report.warnings == [f"{path}:{len(records) + 1}: the last line is torn and was left out"]
 
 
+def test_a_last_line_may_be_torn_at_any_byte(tmp_path):
+    line = jsonl([{"messages": chat('{"é": [true]}'), "reward": -1.5e-9, "done": True}]).encode()
+    for size in range(1, len(line) - 1):
+        (tmp_path / "log").write_bytes(line + line[:size])
+        runs, report = read(tmp_path / "log")
+        assert (len(runs), len(report.warnings)) == (1, 1)
+
+
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_damage_in_mid_file_names_its_line(tmp_path, sample):
     records = samples()[sample][1]
@@ -92,6 +100,8 @@ def test_damage_in_mid_file_names_its_line(tmp_path, sample):
         (b'{"messages": [{"role": "user"\n{"messages": []}\n', "log:1: not valid JSON"),
         (b'{\n"messages": [\n{"role": "user" "content": "x"}]}', "log:3: not valid JSON"),
         (b'{"messages": [{"role": "user", "content": "caf\xe9"}]}', "log:1: not UTF-8 text"),
+        (jsonl(chat()).encode() + b'{"role": "user", "content": "x",}\n', "log:5: not valid JSON"),
+        (b'{"prompt": "a", "completion": "b", "reward": "1"}', "log:1: .*a reward must be a number"),
         (b'{"turns": ' + b"[" * 100_000, "log:1: not valid JSON"),
         (gzip.compress(jsonl(chat()).encode())[:-12], "cannot be read"),
         (b'{"key": "k", "turns": [{"content": 5}]}', r"log:1: .*turns\[0\].content"),
