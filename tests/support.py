@@ -116,7 +116,8 @@ class ManualClock:
 
 
 class Served:
-    def __init__(self, port, client):
+    def __init__(self, port, client, connections=()):
+        self.connections = connections
         self.port, self.url, self.http = port, f"http://127.0.0.1:{port}", client
 
     def chat(self, messages, path="/v1/chat/completions", headers=None, **fields):
@@ -138,7 +139,7 @@ def serving(*paths, clock=None, **settings):
         try:
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, verify=False, timeout=20) as client:
                 wait_until(lambda: server.started)
-                yield Served(port, client)
+                yield Served(port, client, server.server_state.connections)
         finally:
             server.should_exit = True
             thread.join()

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from replay_service.cli import recordings, serving
+from replay_service.cli import bench, experiments, recordings, reporting, serving
 from replay_service.errors import UserError
 
 app = typer.Typer(
@@ -19,6 +19,10 @@ app.command("serve")(serving.serve)
 app.command("record")(serving.record)
 app.command("import")(recordings.import_logs)
 app.command("inspect")(recordings.inspect)
+app.command("sweep", cls=experiments.TakesCommand)(experiments.sweep)
+app.command("report")(reporting.report)
+app.command("rescore")(reporting.rescore)
+app.command("bench")(bench.bench)
 
 
 def main() -> None:

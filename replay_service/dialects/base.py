@@ -45,7 +45,7 @@ class Reply(Struct, frozen=True):
 class Assembler(Protocol):
     """Puts a streamed reply together again."""
 
-    has_token: bool  # some of the model's output has come
+    token_events: int  # events so far that held some of the model's output
     ended: bool  # the stream's closing event has come
 
     def feed(self, data: str) -> None:

@@ -212,7 +212,7 @@ def stream(reply: Reply, split: Split) -> Iterator[Event]:
 
 class ChatAssembler:
     def __init__(self) -> None:
-        self.has_token = False
+        self.token_events = 0
         self.ended = False
         self._failed = False
         self._text: list[str] = []
@@ -234,12 +234,12 @@ class ChatAssembler:
             text, reasoning = text_of(delta.get("content") or delta.get("refusal")), _reasoning_in(delta)
             self._text.append(text)
             self._reasoning.append(reasoning)
-            for fragment in objects(delta, "tool_calls"):
-                self._feed_call(fragment)
-            self.has_token = self.has_token or bool(text or reasoning or self._calls)
+            arguments = [self._feed_call(fragment) for fragment in objects(delta, "tool_calls")]
+            self.token_events += bool(text or reasoning or any(arguments))
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
 
-    def _feed_call(self, fragment: dict[str, Any]) -> None:
+    def _feed_call(self, fragment: dict[str, Any]) -> str:
+        """Returns the piece of the arguments that it held."""
         index, call_id, function = fragment.get("index"), fragment.get("id") or "", fragment.get("function") or {}
         # Some servers give every call index 0, or none: a new id then tells them apart.
         if index not in self._call_at or call_id not in ("", self._calls[self._call_at[index]][0]):
@@ -249,6 +249,7 @@ class ChatAssembler:
         if function.get("name") and function["name"] != "".join(name):
             name.append(function["name"])
         arguments.append(function.get("arguments") or "")
+        return arguments[-1]
 
     def turn(self) -> Turn | None:
         if self._failed or self._finish_reason in (None, "error"):

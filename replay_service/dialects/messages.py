@@ -211,7 +211,7 @@ def error(status: int, code: str, message: str) -> bytes:
 
 class MessagesAssembler:
     def __init__(self) -> None:
-        self.has_token = False
+        self.token_events = 0
         self.ended = False
         self._failed = False
         self._blocks: dict[int, dict[str, Any]] = {}
@@ -229,7 +229,7 @@ class MessagesAssembler:
             case "content_block_start":
                 self._blocks[event["index"]] = event["content_block"]
             case "content_block_delta":
-                self.has_token = True
+                self.token_events += 1
                 for field in ("text", "thinking", "signature", "partial_json"):
                     if event["delta"].get(field):
                         self._pieces.setdefault((event["index"], field), []).append(event["delta"][field])

@@ -253,7 +253,7 @@ def _part_payloads(part: Part, place: dict[str, Any], split: Split) -> Iterator[
 
 class ResponsesAssembler:
     def __init__(self) -> None:
-        self.has_token = False
+        self.token_events = 0
         self.ended = False
         self._items: list[Any] = []
         self._response: dict[str, Any] | None = None
@@ -263,7 +263,7 @@ class ResponsesAssembler:
             return
         event = jsontext.loads(data)
         kind = required(event, "type", str)
-        self.has_token = self.has_token or kind.endswith((".delta", "output_item.done"))
+        self.token_events += kind.endswith((".delta", "output_item.done"))
         if kind == "response.output_item.done":
             self._items.append(event["item"])
         elif kind in ("response.completed", "response.incomplete"):

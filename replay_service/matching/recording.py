@@ -74,8 +74,9 @@ class Recording:
             self.kept_replies.append(reply)
         key = fingerprint(reply)
         if fingerprint(following.last_reply) != key:
-            # The recorded agent dropped this reply from its history. One that keeps it goes on with the next turn.
-            tail = next((side.tail for side in self.side_after.get(key, ())), ())
+            # A compaction or a cut stream came between the two. A run that has neither goes straight on.
+            added = following.turn.inputs if following.turn else ()
+            tail = [*added, *(message for side in self.side_after.get(key, ()) for message in side.tail)]
             bridge = Cue(
                 following.index,
                 following.turn,
@@ -83,7 +84,7 @@ class Recording:
                 cue.opening,
                 cue.assistant_turns + 1,
                 reply,
-                [message for message in tail if message.role == "tool"],
+                [message for message in tail if isinstance(message, Message) and message.role == "tool"],
                 following.has_tools,
                 tail_known=False,
                 position=following.position,

@@ -51,7 +51,7 @@ class Comparison(NamedTuple):
     @property
     def diverged(self) -> bool:
         then, now = self.recorded_status, self.observed_status
-        if then is None or now is None or then == now or self.recorded.text == self.observed.text != "":
+        if then is None or now is None or then == now or self.recorded.text == self.observed.text:
             return False
         return then.ok != now.ok or None not in (then.code, now.code)
 

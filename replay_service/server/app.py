@@ -96,7 +96,7 @@ class App(FastAPI):
     def _models(self) -> bytes:
         """One list with the fields that both OpenAI's and Anthropic's SDK need."""
         names = list(self._service.library.models if self._service.library else ()) or ["replay"]
-        shared = {"object": "model", "type": "model", "owned_by": "replay-service", "created": 0}
+        shared = {"object": "model", "type": "model", "owned_by": "replay-service", "created": 0, "lifecycle": "active"}
         models = [{"id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z", **shared} for name in names]
         return jsontext.dumps(
             {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": names[-1]}

@@ -47,7 +47,7 @@ class _Tap:
                 self._assembler.feed(data)
         except _UNREADABLE as error:
             self._give_up(error)
-        if self._first_token is None and self._assembler.has_token:
+        if self._first_token is None and self._assembler.token_events:
             self._first_token = self._clock.now() - self._started
         if self._assembler.ended:
             self.finish()

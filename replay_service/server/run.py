@@ -5,18 +5,18 @@ import ipaddress
 import logging
 import multiprocessing
 import os
-import resource
 import signal
 import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from types import FrameType
 
 from replay_service.errors import UserError
+from replay_service.open_files import raise_open_file_limit
 from replay_service.server.lifecycle import BACKLOG, WorkerServer
 from replay_service.server.service import Service
 from replay_service.server.settings import Settings
@@ -70,14 +70,6 @@ def bind(host: str, port: int) -> socket.socket:
 def _cannot_listen(host: str, port: int, error: Exception) -> UserError:
     cause = getattr(error, "strerror", None) or error
     return UserError(f"cannot listen on {host}:{port}: {cause}. Choose another --host or --port")
-
-
-def raise_open_file_limit() -> None:
-    _, allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for limit in (allowed, 1 << 20, 10240):  # macOS reports "unlimited", and then refuses it
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, allowed))
-            return
 
 
 def _tune_interpreter() -> None:

@@ -1,0 +1,126 @@
+"""Real agents run against a scripted model, and then replay what was recorded of that run."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+import real_agents
+from real_agents import DEMO_REPO, broken_repo, claude, codex, is_fixed, mini, opencode, pi
+from support import DEMO, serving, store, turn
+from upstreams import answer_with, mock_upstream
+
+from replay_service.experiments.service_process import running_service
+from replay_service.formats.load import LoadReport, load
+from replay_service.trajectory import Reasoning, Text, ToolCall, Trajectory, Turn
+
+TASK = (DEMO_REPO / "TASK.md").read_text().strip()
+UNMARKED_TASK = TASK.split("\n", 2)[2]
+SHELL_TOOLS = {codex: ("exec_command", "cmd"), claude: ("Bash", "command"), opencode: ("bash", "command")}
+more_agents = pytest.mark.more_agents
+agents = pytest.mark.agents
+
+
+def script_for(agent):
+    """The demo's turns, in the agent's own shell tool and with no prompts to compare."""
+    name, field = SHELL_TOOLS.get(agent, ("bash", "command"))
+
+    def adapted(part):
+        if isinstance(part, Text | Reasoning):
+            return part
+        extra = {"description": "run"} if agent is opencode else {}
+        return ToolCall(part.id, name, json.dumps({field: json.loads(part.arguments)["command"], **extra}))
+
+    demo = next(load([DEMO], LoadReport()))
+    return Trajectory(tuple(Turn(tuple(map(adapted, t.parts)), t.finish_reason, t.usage) for t in demo.turns), key="s")
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs an agent in a fresh repository, each time in another directory."""
+    count = iter(range(10))
+
+    def run_once(agent, url, task=TASK, sabotage=lambda repo: None):
+        folder = tmp_path / str(next(count))
+        repo = broken_repo(folder / "repo")
+        sabotage(repo)
+        return real_agents.run_agent(agent, url, task, repo, folder / "home"), repo
+
+    return run_once
+
+
+@contextmanager
+def scripted_model(agent, tmp_path):
+    with serving(store(tmp_path / "script.jsonl", script_for(agent))) as model:
+        yield f"{model.url}/instances/s"
+
+
+def problems(service):
+    return service.metric("replay_misses_total"), service.metric("replay_divergences_total")
+
+
+def break_check(repo):
+    (repo / "check.py").write_text("raise SystemExit(7)")
+
+
+@pytest.mark.parametrize(
+    ("agent", "task"),
+    [
+        pytest.param(pi, TASK, marks=agents, id="pi"),
+        pytest.param(mini, UNMARKED_TASK, marks=agents, id="mini-swe-agent"),
+        pytest.param(codex, UNMARKED_TASK, marks=more_agents, id="codex"),
+        pytest.param(claude, UNMARKED_TASK, marks=more_agents, id="claude-code"),
+    ],
+)
+def test_an_agent_replays_its_own_log_and_sabotage_shows(run, tmp_path, agent, task):
+    with scripted_model(agent, tmp_path) as url:
+        log, _ = run(agent, url, task)
+    with running_service(["serve", log, "--tokenizer", "openai-community/gpt2", "--inter-token-time", "5"]) as service:
+        _, repo = run(agent, service.url, task)
+        assert (is_fixed(repo), problems(service)) == (True, (0, 0))
+        assert service.metric("replay_requests_total", outcome="hit") == (4 if agent is mini else 5)
+        run(agent, service.url, task, break_check)
+        assert service.metric("replay_divergences_total", kind="tool_status") == 2
+
+
+@agents
+@pytest.mark.parametrize("agent", [pi, mini])
+def test_the_bundled_demo_replays(run, agent):
+    with serving(DEMO) as service:
+        _, repo = run(agent, service.url)
+        assert (is_fixed(repo), problems(service)) == (True, (0, 0))
+
+
+@agents
+def test_pi_ends_at_the_recorded_result_under_20_percent_faults(run):
+    # The seed is one whose draws for the demo hold all five kinds.
+    faults = [f"--fault={kind}=0.04" for kind in ("429", "500", "503", "cut", "stall")]
+    with running_service(["serve", DEMO, *faults, "--stall-time", "500", "--seed", "639"]) as service:
+        log, repo = run(pi, service.url)
+        assert (is_fixed(repo), problems(service)) == (True, (0, 0))
+        assert service.metric("replay_requests_total", outcome="fault") == 5
+    replayed, demo = (next(load([path], LoadReport())) for path in (log, DEMO))
+    assert [(t.text, t.calls) for t in replayed.turns] == [(t.text, t.calls) for t in demo.turns]
+
+
+@more_agents
+def test_opencode_is_recorded_and_replayed_with_its_title_call(run, tmp_path):
+    output = tmp_path / "recording.jsonl"
+
+    def scripted(seen):
+        body = seen.json()
+        count = sum(message["role"] == "assistant" for message in body["messages"])
+        return answer_with(
+            script_for(opencode).turns[count] if body.get("tools") else turn("Fix the median"), stream=True
+        )
+
+    with (
+        mock_upstream(scripted) as upstream,
+        running_service(["record", "--upstream", upstream.url, "-o", output]) as recorder,
+    ):
+        run(opencode, recorder.url, UNMARKED_TASK)
+    (recorded,) = load([output], LoadReport())
+    assert ([t.text for t in recorded.turns if t.side], len(recorded.turns)) == (["Fix the median"], 6)
+    with serving(output) as service:
+        _, repo = run(opencode, service.url, UNMARKED_TASK)
+        assert (is_fixed(repo), problems(service)) == (True, (0, 0))
+        assert service.metric("replay_requests_total", outcome="hit") == 6
