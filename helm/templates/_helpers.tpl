@@ -52,7 +52,7 @@ emptyDir: {}
 {{- toJson $inputs | sha256sum -}}
 {{- end }}
 
-{{/* One option's value. toJson keeps a large number from turning into 6.7e+07. */}}
-{{- define "replay.setting" -}}
+{{/* A value as text. toJson keeps a large number from turning into 6.7e+07. */}}
+{{- define "replay.text" -}}
 {{- if kindIs "slice" . }}{{ join " " . }}{{ else if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end -}}
 {{- end }}

@@ -37,7 +37,7 @@ spec:
       {{- end }}
       containers:
         - name: replay-service
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | include "replay.text") | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           ports:
             - name: http
@@ -46,7 +46,7 @@ spec:
             {{- range $option, $value := .Values.settings }}
             - name: REPLAY_{{ $option | replace "-" "_" | upper }}
               {{- /* Kubernetes expands $(NAME) in a value, and reads $$ as $. */}}
-              value: {{ include "replay.setting" $value | replace "$" "$$" | quote }}
+              value: {{ include "replay.text" $value | replace "$" "$$" | quote }}
             {{- end }}
             {{- if $trajectories }}
             - name: REPLAY_PATHS
