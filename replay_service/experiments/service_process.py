@@ -7,15 +7,18 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 
 from replay_service.errors import UserError
+from replay_service.experiments.guarded import start_guarded
 
 _EXIT_SECONDS = 10
+_GUARDIAN_GRACE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -43,21 +46,33 @@ def metric_in(exposition: str, name: str, **labels: str) -> float:
 
 @contextmanager
 def running_service(
-    arguments: Sequence[str | os.PathLike[str]], environment: Mapping[str, str] | None = None
+    arguments: Sequence[str | os.PathLike[str]],
+    environment: Mapping[str, str] | None = None,
+    *,
+    guarded: bool = False,
+    held: Sequence[int] = (),
 ) -> Iterator[ServiceProcess]:
-    """`arguments` start with `serve` or `record`. The caller's own REPLAY_ variables do not reach the service."""
+    """`arguments` start with `serve` or `record`. The caller's own REPLAY_ variables do not reach the service.
+
+    A `guarded` service ends even if the caller is killed. `process` is then its guardian, which keeps `held` open.
+    """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("REPLAY_")}
     variables = {**inherited, "REPLAY_PORT": "0", "REPLAY_LOG_FORMAT": "json", **(environment or {})}
-    with tempfile.NamedTemporaryFile(prefix="replay-service-", suffix=".log") as log:
-        command = [sys.executable, "-m", "replay_service", *arguments]
-        with subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
-        ) as process:
+    command = [sys.executable, "-m", "replay_service", *arguments]
+    with tempfile.NamedTemporaryFile(prefix="replay-service-", suffix=".log") as log, ExitStack() as cleanup:
+        settings: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": log}
+        if guarded:
+            process, lifeline = start_guarded(command, _GUARDIAN_GRACE_SECONDS, held, env=variables, **settings)
+            cleanup.enter_context(lifeline)
+        else:
+            process = subprocess.Popen(command, env=variables, **settings)
+        with process:
             try:
                 assert process.stdout is not None
                 if not (ready := process.stdout.readline()):
                     process.wait()
-                    raise UserError(Path(log.name).read_text(errors="replace").strip().removeprefix("error: "))
+                    cause = Path(log.name).read_text(errors="replace").strip().removeprefix("error: ")
+                    raise UserError(cause or "the service ended before it was ready")
                 yield ServiceProcess(json.loads(ready)["url"], process, Path(log.name))
             finally:
                 process.terminate()

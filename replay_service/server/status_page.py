@@ -1,7 +1,62 @@
 """The page at `GET /`."""
 
+import time
+
+from replay_service import pages
+from replay_service.server.metrics import OUTCOMES
 from replay_service.server.service import Service
+from replay_service.server.settings import Settings
+
+_MOST_LISTED = 100  # the page is rendered between other replies' tokens
 
 
 def render(service: Service) -> str:
-    return f"<title>replay-service</title>{int(service.metrics.total('trajectories'))} recordings"
+    metrics, entries = service.metrics, service.library.entries if service.library else []
+    requests = metrics.counts("requests")
+    outcomes = {name: sum(count for (_, outcome), count in requests.items() if outcome == name) for name in OUTCOMES}
+    misses, divergences = (
+        {label: count for (label,), count in metrics.counts(name).items()} for name in ("misses", "divergences")
+    )
+    lost = {"the journal": "journal_dropped", "the recording": "record_failures"}
+    return pages.render(
+        "status.html",
+        headline=_headline(service),
+        problems=[f"Calls missing from {file}: {n}." for file, name in lost.items() if (n := metrics.counts(name)[()])],
+        tiles=[
+            ("calls", sum(outcomes.values()), ""),
+            ("misses", sum(misses.values()), "bad"),
+            ("divergences", sum(divergences.values()), "warn"),
+            ("replies under way", int(metrics.total("active_streams")), ""),
+            ("tokens served", metrics.counts("tokens")[()], ""),
+        ],
+        incidents=[(time.strftime("%b\xa0%d\xa0%H:%M:%S", time.gmtime(i.time)), i) for i in service.incidents.latest()],
+        outcomes=outcomes,
+        misses=misses,
+        divergences=divergences,
+        settings=_settings_in_words(service.settings),
+        entries=entries[:_MOST_LISTED],
+        unlisted=max(0, len(entries) - _MOST_LISTED),
+    )
+
+
+def _headline(service: Service) -> str:
+    count = int(service.metrics.total("trajectories"))
+    trajectories = f"{count:,} {'trajectory' if count == 1 else 'trajectories'}"
+    return f"Serving {trajectories}" if service.library else f"Recording: {trajectories} so far"
+
+
+def _settings_in_words(settings: Settings) -> str:
+    """Those that change what a caller gets. Not the upstream's URL, which may hold a key."""
+    pace = settings.pace
+    words = [
+        pace.recorded and "recorded timing",
+        pace.first_token and f"first token after {pace.first_token * 1000:g} ms",
+        pace.inter_token and f"{pace.inter_token * 1000:g} ms a token",
+        pace.speed != 1 and f"speed {pace.speed:g}",
+        pace.jitter and f"jitter {pace.jitter:g}",
+        f"on miss: {settings.on_miss}",
+        f"on divergence: {settings.on_divergence}",
+        settings.validate_observations and "validating observations",
+        *(f"fault {kind}: {rate:g}" for kind, rate in settings.faults),
+    ]
+    return " · ".join(word for word in words if isinstance(word, str))

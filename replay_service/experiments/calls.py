@@ -1,0 +1,148 @@
+"""What journal lines say about a trial: its misses, its divergences, and where its time went."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from replay_service import jsontext
+from replay_service.formats.journal import Call
+from replay_service.matching.outcome import DivergenceKind, MissReason
+
+_MISS_REASONS, _DIVERGENCE_KINDS = get_args(MissReason), get_args(DivergenceKind)
+
+
+class Incident(Struct):
+    """A miss or a divergence."""
+
+    turn: int  # of the request; the command is from the turn before
+    reason: str
+    cause: str | None
+    side: bool
+    tool: str | None = None
+    command: str | None = None
+    recorded_status: str | None = None
+    observed_status: str | None = None
+    recorded: str | None = None
+    observed: str | None = None
+
+
+class Span(Struct, array_like=True):
+    kind: Literal["model", "sandbox", "divergence", "miss", "fault"]
+    start: float  # seconds into the trial
+    end: float
+
+
+def is_miss(call: Call) -> bool:
+    return call.reason in _MISS_REASONS
+
+
+def is_divergence(call: Call) -> bool:
+    return call.reason in _DIVERGENCE_KINDS
+
+
+def is_main(call: Call) -> bool:
+    return not call.side and call.reason != "side_call"
+
+
+def is_answered(call: Call) -> bool:
+    """Whether the agent got a reply to go on from."""
+    refused = call.outcome == "miss" or (
+        call.outcome == "fault" and not (call.reason == "stall" or is_divergence(call))
+    )
+    return call.completed and not refused
+
+
+def incident_of(call: Call) -> Incident:
+    incident = Incident(call.turn, call.reason or "", call.cause, not is_main(call))
+    if result := next((result for result in call.results if result.diverged), None):
+        incident.tool, incident.command = result.tool, _command_in(result.command)
+        incident.recorded_status, incident.observed_status = result.recorded_status, result.observed_status
+        incident.recorded, incident.observed = result.recorded, result.observed
+    return incident
+
+
+def _command_in(arguments: str | None) -> str | None:
+    """A shell tool's command line, else the arguments as they are."""
+    try:
+        fields = jsontext.loads(arguments or "")
+    except ValueError:
+        return arguments
+    command = fields.get("command") or fields.get("cmd") if isinstance(fields, dict) else None
+    return command if isinstance(command, str) and not fields.keys() & {"path", "file_path"} else arguments
+
+
+@dataclass(eq=False)
+class Trace:
+    """The calls of one run of an agent, in the order that they came."""
+
+    calls: list[Call] = field(default_factory=list)
+    unsure: set[int] = field(default_factory=set)  # calls that may follow another run's reply, by index
+
+    def turns_served(self) -> int:
+        return max((call.turn + 1 for call in self.calls if is_main(call) and is_answered(call)), default=0)
+
+    def recorded_turns(self) -> int | None:
+        return next((c.recorded_turns for c in reversed(self.calls) if is_main(c) and c.recorded_turns), None)
+
+    def sandbox_waits(self) -> Iterator[tuple[float, float]]:
+        """From each reply's end to the next request. A retry's wait is the agent's, and a side call's the model's."""
+        previous: Call | None = None
+        for index, call in enumerate(self.calls):
+            if is_main(call):
+                if previous and is_answered(previous) and call.turn > previous.turn and index not in self.unsure:
+                    yield min(previous.ended, call.started), call.started
+                previous = call
+            elif previous and call.started >= previous.ended:
+                previous = None
+
+    def timeline(self, start: float) -> list[Span]:
+        spans = [Span("sandbox", *wait) for wait in self.sandbox_waits()]
+        for call in self.calls:
+            spans.append(span := Span("fault" if call.outcome == "fault" else "model", call.started, call.ended))
+            span.kind = "miss" if is_miss(call) else "divergence" if is_divergence(call) else span.kind
+        spans.sort(key=lambda span: span.start)
+        return [Span(span.kind, round(span.start - start, 4), round(span.end - start, 4)) for span in spans]
+
+
+def traces_in(calls: Iterable[Call]) -> list[Trace]:
+    """For calls that no URL ties to a trial. Several runs of one task may be among them, even at once."""
+    groups: defaultdict[tuple[str | None, str], list[Call]] = defaultdict(list)
+    for call in sorted(calls, key=lambda call: call.started):
+        groups[call.run, call.instance].append(call)
+    return [trace for group in groups.values() for trace in _untangled(group)]
+
+
+def _untangled(calls: Sequence[Call]) -> list[Trace]:
+    traces: list[Trace] = []
+    waiting: defaultdict[int, list[Trace]] = defaultdict(list)  # by the turn that each will ask for next
+    crowded: set[int] = set()  # turns that several waited for, until none does
+    for call in calls:
+        if not is_main(call):
+            if not traces:
+                traces.append(Trace())
+                waiting[0].append(traces[0])
+            traces[-1].calls.append(call)
+            continue
+        if candidates := waiting[call.turn]:
+            if len(candidates) > 1:
+                crowded.add(call.turn)
+            trace, sure = candidates.pop(), call.turn not in crowded
+            if not candidates:
+                crowded.discard(call.turn)
+        elif call.turn and traces:  # a call that was repeated, or one that skipped a turn
+            trace, sure = traces[-1], len(traces) == 1
+            for others in waiting.values():
+                if trace in others:
+                    others.remove(trace)
+        else:
+            traces.append(trace := Trace())
+            sure = True
+        if not sure and call.turn:
+            trace.unsure.add(len(trace.calls))
+        trace.calls.append(call)
+        if not is_miss(call) or is_answered(call):
+            waiting[call.turn + is_answered(call)].append(trace)
+    return traces

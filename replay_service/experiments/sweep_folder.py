@@ -1,0 +1,165 @@
+"""What a sweep keeps on disk, and where. The field names are those of the files."""
+
+import fcntl
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from replay_service.errors import UserError
+from replay_service.experiments.documents import Document
+from replay_service.formats.journal import Call
+
+Condition = Literal["miss", "divergence", "drop", "failure"]
+Status = Literal["passed", "failed", "errored"]
+
+LOCKS = (".sweep.lock", ".children.lock")
+_LEFTOVER_SECONDS = 60  # more than any guardian's grace
+
+
+class Settings(Struct, kw_only=True):
+    paths: list[str]
+    levels: list[int]
+    command: list[str]
+    directory: str  # where the commands run
+    verify: list[str] | None = None
+    job: bool = False
+    attempts: int | None = None
+    tasks: list[str] = []
+    excluded_tasks: list[str] = []
+    n_tasks: int | None = None
+    task_pattern: str
+    include_errored: bool = False
+    timeout: float | None = None
+    host: str | None = None
+    port: int = 0
+    reachable_host: str | None = None
+    serve_options: list[str] = []
+    fail_on: list[Condition] = []
+
+
+class Planned(Struct):
+    """One trial of every level."""
+
+    number: int
+    instance: str
+    attempt: int | None  # which recording; None where a harness runs the trial
+    recorded_turns: int | None
+    has_prompt: bool
+
+
+class Sweep(Document):
+    FORMAT = "replay-service-sweep"
+
+    id: str  # every run id of the sweep starts with it
+    settings: Settings
+    recordings_sha256: str
+    trials: list[Planned]
+
+
+class Trial(Document, kw_only=True):
+    FORMAT = "replay-service-trial"
+
+    concurrency: int
+    number: int
+    instance: str
+    attempt: int | None
+    run: str
+    status: Status
+    error: str | None = None
+    earlier_errors: list[str] = field(default_factory=list)  # of the tries that a resume replaced
+    exit_code: int | None = None
+    verify_exit_code: int | None = None
+    reward: float | None = None
+    started: float | None = None  # None where a harness ran it
+    ended: float | None = None
+    directory: str | None = None  # this and the log are relative to the sweep's folder
+    log: str | None = None
+    calls: list[Call] = field(default_factory=list)
+    calls_shared: bool = False  # a harness ran the task several times: the first of those trials holds all calls
+
+
+class Job(Document):
+    """One run of a harness."""
+
+    FORMAT = "replay-service-job"
+
+    concurrency: int
+    run: str
+    exit_code: int | None
+    error: str | None
+    uncounted_results: list[str]  # the task names of results that were not asked for
+    other_calls: list[Call]  # those that belong to no task of the sweep
+
+
+class Slot(NamedTuple):
+    concurrency: int
+    number: int
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.settings_file = self.path / "sweep.json"
+        self.results_file = self.path / "results.json"
+        self.journal = self.path / "journal"
+
+    def sweep(self) -> Sweep:
+        if not self.settings_file.is_file():
+            raise UserError(f"{self.path} holds no sweep: it has no {self.settings_file.name}")
+        return Sweep.read(self.settings_file)
+
+    def trial_folder(self, concurrency: int, planned: Planned) -> Path:
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "_", planned.instance)[:80]
+        return self.path / "levels" / str(concurrency) / f"{planned.number:04}-{name}"
+
+    def job_folder(self, concurrency: int, run: str) -> Path:
+        return self.path / "levels" / str(concurrency) / f"job-{run}"
+
+    def save_trial(self, planned: Planned, trial: Trial) -> None:
+        folder = self.trial_folder(trial.concurrency, planned)
+        folder.mkdir(parents=True, exist_ok=True)
+        trial.save(folder / "trial.json")
+
+    def trials(self, sweep: Sweep) -> Iterator[Trial]:
+        """Those that have ended, by level and number."""
+        for concurrency in sorted(sweep.settings.levels):
+            for planned in sweep.trials:
+                path = self.trial_folder(concurrency, planned) / "trial.json"
+                if path.exists():
+                    trial = Trial.read(path)
+                    if (trial.concurrency, trial.number) != (concurrency, planned.number) or not owns(sweep, trial.run):
+                        raise UserError(f"{path} belongs to another trial or another sweep")
+                    yield trial
+
+    def jobs(self) -> list[Job]:
+        return [Job.read(path) for path in sorted(self.path.glob("levels/*/job-*/job.json"))]
+
+    @contextmanager
+    def locked(self) -> Iterator[int]:
+        """Gives a descriptor for the guardians to hold: the next sweep waits until the last of them has gone."""
+        with (self.path / LOCKS[0]).open("ab") as own, (self.path / LOCKS[1]).open("ab") as children:
+            if not _lock(own):
+                raise UserError(f"another sweep is running in {self.path}")
+            deadline = time.monotonic() + _LEFTOVER_SECONDS
+            while not _lock(children):
+                if time.monotonic() > deadline:
+                    raise UserError(f"processes of an earlier sweep in {self.path} have not ended")
+                time.sleep(0.05)
+            yield children.fileno()
+
+
+def owns(sweep: Sweep, run: str | None) -> bool:
+    return run is not None and run.startswith(f"{sweep.id}-")
+
+
+def _lock(file: IO[bytes]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

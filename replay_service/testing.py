@@ -1,0 +1,100 @@
+"""Replays recordings in a test, and fails it on a miss. This is the package's only public Python API."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import httpx
+
+from replay_service.experiments.service_process import ServiceProcess, running_service
+
+__all__ = ["Replay", "replaying"]
+
+_MOST_LISTED = 10
+
+
+class Replay:
+    """A running service. `replaying` makes it."""
+
+    def __init__(self, service: ServiceProcess, api_key: str, checked: Mapping[str, str]) -> None:
+        self._service, self._checked = service, checked
+        self.url = service.url  # for Anthropic's SDK
+        self.base_url = f"{service.url}/v1"  # for OpenAI's
+        self.api_key = api_key
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that point an agent here."""
+        return {
+            **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], self.base_url),
+            "ANTHROPIC_BASE_URL": self.url,
+            **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], self.api_key),
+        }
+
+    @property
+    def calls(self) -> int:
+        return int(self._service.metric("replay_requests_total"))
+
+    @property
+    def misses(self) -> int:
+        return int(self._service.metric("replay_misses_total"))
+
+    @property
+    def divergences(self) -> int:
+        return int(self._service.metric("replay_divergences_total"))
+
+    def check(self) -> None:
+        """Raise AssertionError now for what would raise it at the end."""
+        __tracebackhide__ = True
+        try:
+            counts = {plural: getattr(self, plural) for plural in self._checked.values()}
+        except httpx.HTTPError:
+            raise AssertionError(f"the replay service ended early. Its log:\n{self._service.log()[-2000:]}") from None
+        if found := [f"{plural}: {count}" for plural, count in counts.items() if count]:
+            incidents = list(self._incidents())[:_MOST_LISTED]
+            raise AssertionError("\n  ".join([f"the run left its recording ({', '.join(found)})", *incidents]))
+
+    def _incidents(self) -> Iterator[str]:
+        for line in self._service.log().splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # a library's line
+                event = json.loads(line)
+                if event["message"] in self._checked:
+                    yield "{message} ({reason}) for {instance!r} at turn {turn}: {cause}".format_map(event)
+
+
+@contextmanager
+def replaying(
+    *paths: str | os.PathLike[str],
+    fail_on_miss: bool = True,
+    fail_on_divergence: bool = False,
+    api_key: str | None = None,
+    **options: object,
+) -> Iterator[Replay]:
+    """Serve `paths`, or the demo, on a free port. Leaving the block raises AssertionError if a call missed.
+
+    `options` are those of `serve`: `inter_token_time=5`, `validate_observations=True`, `task=["django*"]`.
+    """
+    __tracebackhide__ = True
+    keys = {"REPLAY_API_KEY": api_key, "REPLAY_UPSTREAM_API_KEY": options.pop("upstream_api_key", None)}
+    arguments = ["serve", *_flags({"shutdown_grace": 0, **options, "log_format": "json"}), "--", *paths]
+    checks = [("miss", "misses", fail_on_miss), ("divergence", "divergences", fail_on_divergence)]
+    with running_service(arguments, {name: str(key) for name, key in keys.items() if key}, guarded=True) as service:
+        replay = Replay(service, api_key or "replay", {event: plural for event, plural, wanted in checks if wanted})
+        try:
+            yield replay
+        except Exception as error:
+            try:
+                replay.check()
+            except AssertionError as cause:  # likely what made the agent fail
+                error.add_note(str(cause))
+            raise
+        replay.check()
+
+
+def _flags(options: Mapping[str, object]) -> Iterator[str]:
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if item is not None and item is not False:
+                yield flag if item is True else f"{flag}={item}"
