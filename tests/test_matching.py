@@ -197,7 +197,11 @@ def test_an_unrecorded_message_after_tool_results_is_a_divergence_but_a_reminder
 
 
 def test_the_start_of_a_cut_reply_gets_that_turn_again(serve):
-    assert served(serve(A).chat([*history(A, 1), Message("assistant", "a st")])) == ("a step 1", "shifted")
+    server, start = serve(A), Message("assistant", "a st")
+    reminder = user("<system-reminder>Your response was cut off.</system-reminder>")
+    for kept in ([start], [start, reminder], [start, reminder, Message("assistant", "a step 1"), reminder]):
+        assert served(server.chat([*history(A, 1), *kept])) == ("a step 1", "shifted")
+    assert served(server.chat([*history(A, 1), start, user("some output")]))[1] == "diverged"
 
 
 TASK = history(A, 0)[0].text

@@ -103,6 +103,15 @@ def test_pi_ends_at_the_recorded_result_under_20_percent_faults(run):
 
 
 @more_agents
+@pytest.mark.parametrize("agent", [codex, claude, opencode])
+def test_agents_that_keep_a_cut_reply_still_end_at_the_recorded_result(run, tmp_path, agent):
+    with serving(store(tmp_path / "script.jsonl", script_for(agent)), faults=(("cut", 0.4),)) as service:
+        _, repo = run(agent, f"{service.url}/instances/s")
+        assert (is_fixed(repo), service.metric("replay_divergences_total")) == (True, 0)
+        assert service.metric("replay_requests_total", outcome="fault") > 0
+
+
+@more_agents
 def test_opencode_is_recorded_and_replayed_with_its_title_call(run, tmp_path):
     output = tmp_path / "recording.jsonl"
 

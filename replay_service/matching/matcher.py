@@ -12,6 +12,7 @@ from replay_service.matching.task import first_message_key, prompt_key
 from replay_service.trajectory import Conversation
 
 _MOST_CANDIDATES = 256  # for a request with no task: each is read from disk
+_MOST_CUTS = 10
 
 
 class Matcher:
@@ -127,14 +128,22 @@ class Matcher:
         return _diverged(outcome, "history", "the last assistant turn in the request is not a recorded one")
 
     def _match_cut_reply(self, evidence: Evidence, recordings: Sequence[Recording]) -> Outcome | None:
-        """opencode keeps the start of a reply whose stream broke, and asks again."""
-        conversation = evidence.conversation
-        if conversation.last_reply is None or conversation.tail or self._whole_history:
-            return None
-        before = Evidence(Conversation.of(conversation.messages()[:-1], conversation.has_tools), evidence.attempt)
-        mains, _ = _fits(before.conversation, recordings)
-        mains = [fit for fit in mains if fit.cue.turn and is_start_of(conversation.last_reply, fit.cue.turn)]
-        return _outcome(before.best(before.by_history(mains))[-1], shifted=True) if mains else None
+        """Agents keep the start of a reply whose stream broke, and ask again: once for each break."""
+        messages, starts = evidence.conversation.messages(), []
+        while len(starts) < _MOST_CUTS and not self._whole_history:
+            cut = Evidence(Conversation.of(messages), None)
+            tail, start = cut.conversation.tail, cut.conversation.last_reply
+            if start is None or cut.prompts or any(message.role == "tool" for message in tail):
+                break
+            starts.append(start)
+            messages = messages[: -len(tail) - 1]
+            before = Evidence(Conversation.of(messages, evidence.conversation.has_tools), evidence.attempt)
+            mains, _ = _fits(before.conversation, recordings)
+            if mains := [fit for fit in mains if fit.cue.turn and all(is_start_of(s, fit.cue.turn) for s in starts)]:
+                outcome = self._choose(before, before.by_history(mains), [])
+                outcome.shifted = True
+                return outcome
+        return None
 
     def _match_without_task(self, evidence: Evidence, key: str, pin: Pin) -> Outcome:
         """After a compaction the task may be gone, and only the last assistant turn says whose request this is."""

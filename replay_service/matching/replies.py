@@ -22,7 +22,7 @@ def same_reply(sent: Message, recorded: Message) -> bool:
     """Stricter than the fingerprint, for where ids repeat: nothing in the text or the arguments differs."""
     if fingerprint(sent) != fingerprint(recorded):
         return False
-    if sent.text and sent.text.strip() != recorded.text.strip():
+    if sent.text.strip().replace(recorded.text.strip(), ""):  # after a cut stream, Codex sends the text twice
         return False
     return all(map(_same_arguments, sent.calls, recorded.calls))
 

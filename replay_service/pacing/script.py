@@ -48,12 +48,12 @@ class Script(NamedTuple):
     def size(self) -> int:
         return len(self.body) + 16 * len(self.ends) + 500
 
-    def cut_short(self) -> "Script":
-        """The first half, which never holds the closing event."""
-        steps = len(self.ends) // 2
-        if not steps:
-            return Script(self.body, [len(self.body) // 2], [self.due[0]], 0)
-        return Script(self.body, self.ends[:steps], self.due[:steps], self.tokens // 2)
+    def cut_short(self, share: float) -> "Script":
+        """About this share of the steps, which is at most half: never the closing event."""
+        if len(self.ends) == 1:
+            return self._replace(ends=[len(self.body) // 2])
+        steps = max(1, int(len(self.ends) * share))
+        return self._replace(ends=self.ends[:steps], due=self.due[:steps])
 
     def stalled(self, seconds: float) -> "Script":
         """With a pause before the second half."""

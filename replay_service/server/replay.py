@@ -147,7 +147,7 @@ class Replayer:
         else:
             plan.script = await self._scripts.get(dialect, reply, request.stream)
             if fault:
-                self._add_fault(plan, plan.script, fault)
+                self._add_fault(plan, plan.script, fault, reply.turn)
             if self._recorder and answered:
                 self._record(plan, self._recorder, exchange, dialect, body, reply)
         return plan
@@ -173,11 +173,13 @@ class Replayer:
         fields = {"reason": reason, "instance": outcome.key[:200], "turn": outcome.turn, "run": pin.run}
         log.warning(kind, extra={"fields": {**fields, "action": action, "cause": outcome.cause}})
 
-    def _add_fault(self, plan: _Plan, script: Script, fault: FaultKind) -> None:
+    def _add_fault(self, plan: _Plan, script: Script, fault: FaultKind, turn: Turn) -> None:
         if fault == "stall":
             plan.script = script.stalled(self._settings.stall_seconds)
         elif fault == "cut":
-            plan.script = script.cut_short()
+            # Inside the first part: agents keep the parts that are whole, and even run such calls.
+            sizes = [len(text) for text in scripts.texts_of(turn) if text] or [1]
+            plan.script = script.cut_short(sizes[0] / sum(sizes) / 2)
         else:
             plan.script, plan.error = None, (int(fault), _FAULT_CODES[fault], f"a {fault} injected by --fault")
             if fault == "429":

@@ -9,17 +9,20 @@ from cachetools import LRUCache
 from replay_service.dialects.base import Dialect, Reply, Split, json_arguments
 from replay_service.pacing import script
 from replay_service.pacing.script import Pace, Script
-from replay_service.trajectory import ToolCall
+from replay_service.trajectory import ToolCall, Turn
 
 _THREADS = 3  # so that one huge turn does not hold up the others
+
+
+def texts_of(turn: Turn) -> list[str]:
+    return [json_arguments(part) if isinstance(part, ToolCall) else part.text for part in turn.parts]
 
 
 def render(dialect: Dialect, reply: Reply, stream: bool, split: Split, pace: Pace) -> Script:
     turn = reply.turn
     if stream:
         return script.streamed(dialect.stream(reply, split), pace, turn.timing, reply.id)
-    texts = [json_arguments(part) if isinstance(part, ToolCall) else part.text for part in turn.parts]
-    tokens = sum(count for text in texts for _, count in split(text))
+    tokens = sum(count for text in texts_of(turn) for _, count in split(text))
     return script.whole(dialect.render(reply), tokens, pace, turn.timing, reply.id)
 
 
