@@ -16,6 +16,7 @@ from replay_service.formats.logfile import LogError, LogFile
 from replay_service.formats.reader import Errored
 from replay_service.trajectory import Trajectory
 
+NOT_A_LOG = "not a log"
 _REASONS_SHOWN = 10
 
 
@@ -50,7 +51,7 @@ def load(
             if named[path]:
                 formats = ", ".join(reader.name for reader in registry.READERS)
                 raise LogError(path, error.line, f"{error.cause} (formats: {formats})") from None
-            report.skipped.append((path, "not a log" if error.line else error.cause))
+            report.skipped.append((path, NOT_A_LOG if error.line else error.cause))
         except LogError as error:
             if not skip_damaged:
                 raise

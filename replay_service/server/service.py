@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from replay_service.dialects.base import Split
-from replay_service.formats.load import LoadReport, load
+from replay_service.formats.load import NOT_A_LOG, LoadReport, load
 from replay_service.matching.library import Library
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
@@ -59,8 +59,8 @@ def _load_library(settings: Settings) -> Library:
         log.warning("%s", warning)
     if more := report.warnings[_MOST_WARNINGS:]:
         log.warning("%d more warnings: `replay-service inspect` lists them", len(more))
-    if report.skipped:
-        log.info("%d files or rollouts were skipped: `replay-service inspect` says why", len(report.skipped))
+    if skipped := sum(reason != NOT_A_LOG for _, reason in report.skipped):
+        log.info("%d files or rollouts were skipped: `replay-service inspect` says why", skipped)
     return library
 
 
