@@ -50,7 +50,8 @@ class Replay:
         try:
             counts = {plural: getattr(self, plural) for plural in self._checked.values()}
         except httpx.HTTPError:
-            raise AssertionError(f"the replay service ended early. Its log:\n{self._service.log()[-2000:]}") from None
+            log = self._service.log()[-2000:] if self._service.log_path.exists() else ""
+            raise AssertionError(f"the replay service is no longer running\n{log}".strip()) from None
         if found := [f"{plural}: {count}" for plural, count in counts.items() if count]:
             incidents = list(self._incidents())[:_MOST_LISTED]
             raise AssertionError("\n  ".join([f"the run left its recording ({', '.join(found)})", *incidents]))

@@ -37,7 +37,7 @@ def _own(name: str, metavar: str | None, description: str, *aliases: str, **sett
 def sweep(
     context: typer.Context,
     paths: Annotated[
-        list[Path] | None, typer.Argument(metavar="PATH... -- COMMAND...", help="Logs, and what runs one trial.")
+        list[Path] | None, typer.Argument(metavar="PATH... -- COMMAND", help="Logs, and what runs one trial.")
     ] = None,
     levels: Annotated[str, _own("--concurrency-sweep", "N,N,...", "How many trials run at once, by level.")] = "1",
     output: Annotated[Path | None, _own("--output", "DIR", "A new or empty folder.", "-o")] = None,

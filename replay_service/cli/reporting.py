@@ -39,7 +39,7 @@ def report(
     if html:
         if html.suffix in (".json", ".jsonl") or (html.exists() and not html.is_file()):
             raise UserError(f"--html would replace {html}: name a file such as report.html")
-        documents.write_whole(html, report_page.render(found).encode())
+        documents.write_whole(html.resolve(), report_page.render(found).encode())
         print(f"Wrote {printable(str(html))}.", file=sys.stderr)
     if as_json:
         sys.stdout.buffer.write(found.encode())
@@ -108,9 +108,10 @@ def exit_on_failures(found: "Report", failing: Collection["Condition"]) -> None:
 
 
 def _trial_lists(found: "Report") -> Iterator[str]:
-    from replay_service.experiments.findings import name_of, turn_of
+    from replay_service.experiments.findings import name_of, turn_of, verdict_of
 
-    lists: dict[str, list[str]] = {"First divergences": [], "First misses": [], "Stopped short": [], "Errored": []}
+    titles = "First divergences", "First misses", "Stopped short", "Failed", "Errored"
+    lists: dict[str, list[str]] = {title: [] for title in titles}
     for trial in found.trials:
         name = f"  at {trial.concurrency}, {name_of(trial)}"
         for title, incident in ("First divergences", trial.first_divergence), ("First misses", trial.first_miss):
@@ -118,12 +119,13 @@ def _trial_lists(found: "Report") -> Iterator[str]:
                 command = incident.command or ""
                 command = command[:_LONGEST_COMMAND] + "…" * (len(command) > _LONGEST_COMMAND)
                 lists[title].append(f"{name}, {turn_of(incident)}: {incident.cause}{command and ': '}{command}")
+        log = f"; see {trial.log}" if trial.log else ""
+        if trial.status == "failed":
+            lists["Failed"].append(f"{name}: {verdict_of(trial)}{log}")
         if trial.error:
-            lists["Errored"].append(f"{name}: {trial.error}")
+            lists["Errored"].append(f"{name}: {trial.error}{log}")
         elif trial.stopped_short:
-            lists["Stopped short"].append(
-                f"{name}: {trial.turns} of {trial.recorded_turns} turns, log {trial.log or '-'}"
-            )
+            lists["Stopped short"].append(f"{name}: {trial.turns} of {trial.recorded_turns} turns")
     for title, lines in lists.items():
         if lines:
             yield from ["", f"{title}:", *lines[:_MOST_LISTED]]

@@ -55,6 +55,12 @@ def turn_of(incident: Incident) -> str:
     return turn if incident.command is None else f"{turn}, with the result of turn {incident.turn - 1}"
 
 
+def verdict_of(trial: TrialReport) -> str:
+    facts = {"agent exit": trial.exit_code, "verifier exit": trial.verify_exit_code, "reward": trial.reward}
+    known = [f"{name} {value:g}" for name, value in facts.items() if value is not None]
+    return ", ".join([*known, *([f"misses: {trial.misses}"] if trial.misses else [])])
+
+
 def drops(report: Report) -> list[tuple[Level, Level]]:
     """Each finished level whose accuracy is below that of a lower one, after the best of those."""
     found: list[tuple[Level, Level]] = []

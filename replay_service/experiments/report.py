@@ -36,6 +36,8 @@ class TrialReport(Struct, kw_only=True):
     run: str | None
     status: Status | None = None  # None: calls that no verdict belongs to
     error: str | None = None
+    exit_code: int | None = None
+    verify_exit_code: int | None = None
     reward: float | None = None
     log: str | None = None
     calls: int
@@ -161,7 +163,7 @@ class _Tally:
         lifetime = None if trial.started is None or trial.ended is None else (trial.started, trial.ended)
         row = self._add_row(trace, trial.instance, trial.attempt, trial.run, recorded_turns, lifetime)
         row.number, row.status, row.error, row.reward = trial.number, trial.status, trial.error, trial.reward
-        row.log = trial.log
+        row.exit_code, row.verify_exit_code, row.log = trial.exit_code, trial.verify_exit_code, trial.log
         for shared in traces_in(trial.calls if trial.calls_shared else ()):
             self.add_trace(shared)
         self._doubts.update(
@@ -242,7 +244,7 @@ class _Tally:
         )
 
     def notes(self) -> list[str]:
-        notes = [f"At {self.concurrency}, {doubt}: {count}." for doubt, count in self._doubts.items() if count]
+        notes = [f"At {self.concurrency}, {doubt}: {count:d}." for doubt, count in self._doubts.items() if count]
         if (lag := _percentile(self._lags, 95) or 0) > _NOTABLE_LAG_SECONDS:
             notes.append(f"At {self.concurrency}, the service itself ran late, by {lag:.2f} s at p95: it lacked CPU.")
         return notes

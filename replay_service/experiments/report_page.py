@@ -57,6 +57,7 @@ def render(report: Report) -> str:
         longest=longest,
         name_of=findings.name_of,
         turn_of=findings.turn_of,
+        verdict_of=findings.verdict_of,
         duration=findings.duration,
     )
 

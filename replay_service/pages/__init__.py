@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 # A terminal's escapes would be invisible in a page, and can be the whole difference between two outputs.
-_CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
+_CONTROLS = {code: f"\\x{code:02x}" for code in range(32) if chr(code) not in "\n\r\t"}
 
 
 def render(template: str, **values: Any) -> str:
     """One self-contained page, in which every value is text."""
-    return without_surrogates(_environment().get_template(template).render(values).translate(_CONTROL_PICTURES))
+    return without_surrogates(_environment().get_template(template).render(values).translate(_CONTROLS))
 
 
 @cache

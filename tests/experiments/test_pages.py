@@ -10,7 +10,7 @@ from support import history, result, serving, task, trajectory, turn, user
 from sweeping import Workplace, cli
 from toy_agent import HOSTILE
 
-SHOWN = HOSTILE.replace("\x1b", "␛")
+SHOWN = HOSTILE.replace("\x1b", r"\x1b")
 HOSTILE_ID = "\"><b id='injected'>é"
 _QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 

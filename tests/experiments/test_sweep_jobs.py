@@ -13,7 +13,7 @@ def test_verdicts_come_from_the_harness_and_resume_asks_only_for_what_is_lacking
     assert "c: the harness exited with 0 and left no result.json" in output
 
     place.plan({})
-    place.resume()
+    assert "perhaps under less load: 3." in place.resume()[1]
     assert place.noted("started")[16:] == [["c", 4], ["c", 4], ["b", 4]]
     assert counts(place.report())[1][:7] == (4, 6, 8, 0, 0, 0, 2)
 

@@ -56,6 +56,7 @@ def test_the_table_shows_the_drop_and_names_its_cause(swept):
     ]
     assert "at 3, fragile, turn 2, with the result of turn 1: tool 'bash' gave exit 1" in swept.output
     assert "at 1, lazy: 1 of 3 turns" in swept.output
+    assert "at 1, chatty: agent exit 0, misses: 1; see levels/1/0004-chatty/" in swept.output
     assert swept.status == 1
 
 
@@ -88,7 +89,7 @@ def test_doubts_are_stated(swept):
     assert (report["stray_calls"], report["stray_misses"]) == (1, 1)
     notes = " ".join(report["notes"])
     assert "no prompt for 1 of 7" in notes
-    assert "At 1, trials that passed although they diverged or stopped short: 1" in notes
+    assert "At 1, trials that passed although they diverged or stopped short: 1." in notes
     assert {path.read_text() for path in swept.out.glob("levels/*/*-bare/*/prompt.txt")} == {"# Task: bare"}
 
 

@@ -55,7 +55,7 @@ def test_the_blocks_own_error_is_kept_and_explained():
     with pytest.raises(KeyError) as raised, testing.replaying() as replay:
         ask(replay, [user("# Task: b")]).json()["choices"]
     assert "miss (unknown_task)" in raised.value.__notes__[0]
-    with pytest.raises(AssertionError, match="ended early"):
+    with pytest.raises(AssertionError, match="no longer running"):
         replay.check()
 
 
