@@ -9,7 +9,7 @@ from replay_service.matching.recording import Recording
 from replay_service.matching.replies import fingerprint, is_start_of
 from replay_service.matching.side_calls import asks_for_side_call, is_side_call
 from replay_service.matching.task import first_message_key, prompt_key
-from replay_service.trajectory import Conversation
+from replay_service.trajectory import Conversation, Message
 
 _MOST_CANDIDATES = 256  # for a request with no task: each is read from disk
 _MOST_CUTS = 10
@@ -129,7 +129,8 @@ class Matcher:
 
     def _match_cut_reply(self, evidence: Evidence, recordings: Sequence[Recording]) -> Outcome | None:
         """Agents keep the start of a reply whose stream broke, and ask again: once for each break."""
-        messages, starts = evidence.conversation.messages(), []
+        messages = evidence.conversation.messages()
+        starts: list[Message] = []
         while len(starts) < _MOST_CUTS and not self._whole_history:
             cut = Evidence(Conversation.of(messages), None)
             tail, start = cut.conversation.tail, cut.conversation.last_reply

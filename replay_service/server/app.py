@@ -48,34 +48,35 @@ class App(FastAPI):
             else:
                 await self._answer_other(exchange)
         except InvalidRequest as error:
-            await self._refuse(exchange, error, dialect is not None)
+            self._refuse(exchange, error, dialect is not None)
         except RecursionError:
-            await self._refuse(exchange, InvalidRequest("the body is nested too deeply"), dialect is not None)
+            self._refuse(exchange, InvalidRequest("the body is nested too deeply"), dialect is not None)
         except ClientGone:
             pass
 
-    async def _refuse(self, exchange: Exchange, error: InvalidRequest, is_model_call: bool) -> None:
+    def _refuse(self, exchange: Exchange, error: InvalidRequest, is_model_call: bool) -> None:
         if is_model_call:
             self._service.metrics.count("requests", exchange.dialect.name, "invalid")
         headers = [NO_RETRY]
         if error.status == 401:  # a browser then asks for the key, as the password
             headers.append((b"www-authenticate", b'Basic realm="replay-service"'))
-        await exchange.fail(error.status, _INVALID_CODES.get(error.status, "invalid_request"), str(error), headers)
+        exchange.fail(error.status, _INVALID_CODES.get(error.status, "invalid_request"), str(error), headers)
 
     async def _answer_other(self, exchange: Exchange) -> None:
         replayer, route, method = self._worker.replayer, exchange.address.route, exchange.scope["method"]
         if exchange.headers.get("upgrade", "").lower() == "websocket":
-            await exchange.fail(426, "websocket_unsupported", "use HTTP", [NO_RETRY, (b"connection", b"close")])
+            exchange.fail(426, "websocket_unsupported", "use HTTP", [NO_RETRY, (b"connection", b"close")])
+            exchange.connection.cut()  # the parser has stopped at the upgrade
         elif self._worker.proxy and not replayer:
             await self._relay(exchange, self._worker.proxy)
         elif replayer and (method, route) == ("POST", "/messages/count_tokens"):
-            await exchange.respond(200, jsontext.dumps({"input_tokens": await replayer.count_tokens(exchange)}))
+            exchange.respond(200, jsontext.dumps({"input_tokens": await replayer.count_tokens(exchange)}))
         elif (method, route) == ("GET", "/models"):
-            await exchange.respond(200, self._models())
+            exchange.respond(200, self._models())
         elif exchange.address.dialect:
-            await exchange.fail(405, "method_not_allowed", "use POST", [NO_RETRY, (b"allow", b"POST")])
+            exchange.fail(405, "method_not_allowed", "use POST", [NO_RETRY, (b"allow", b"POST")])
         else:
-            await exchange.fail(404, "unknown_route", f"there is no route {method} {exchange.scope['path'][:200]}")
+            exchange.fail(404, "unknown_route", f"there is no route {method} {exchange.scope['path'][:200]}")
 
     async def _relay(self, exchange: Exchange, proxy: Proxy) -> None:
         metrics, dialect = self._service.metrics, exchange.address.dialect

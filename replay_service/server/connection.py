@@ -1,10 +1,10 @@
 """uvicorn's connection, with what ASGI cannot say: cut it, learn that it is gone, and write without a task."""
 
 import asyncio
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 SCOPE_KEY = "replay_service.connection"
 
@@ -12,6 +12,8 @@ SCOPE_KEY = "replay_service.connection"
 _LINGER_SECONDS = 5.0
 # A connection that was accepted just before a shutdown has its request on the way.
 _FIRST_REQUEST_SECONDS = 1.0
+# uvicorn pauses reading at 64 kB, which would cost most histories two more system calls.
+_UNREAD_BODY_BYTES = 1 << 20
 
 
 class Connection(HttpToolsProtocol):
@@ -19,10 +21,31 @@ class Connection(HttpToolsProtocol):
 
     on_lost: Callable[[], object] | None = None
     lost = False
+    _answering: RequestResponseCycle
     _receiving = False
     _closing = False
     _stall_timer: asyncio.TimerHandle | None = None
     _linger_timer: asyncio.TimerHandle | None = None
+
+    def respond(self, status: int, headers: Sequence[tuple[bytes, bytes]], body: bytes) -> None:
+        """A whole response in one system call, where ASGI takes two. The headers must be safe as they are."""
+        cycle = self._answering
+        if cycle.disconnected or self.transport.is_closing():
+            cycle.disconnected = True
+            return
+        if not cycle.keep_alive:
+            headers = [*headers, (b"connection", b"close")]
+        head = b"".join([b"%b: %b\r\n" % header for header in (*cycle.default_headers, *headers)])
+        sent = b"" if cycle.scope["method"] == "HEAD" else body
+        self.transport.write(b"%b%bcontent-length: %d\r\n\r\n%b" % (STATUS_LINE[status], head, len(body), sent))
+        cycle.response_started = cycle.response_complete = True
+        if not cycle.keep_alive:
+            self.transport.close()
+        self.on_response_complete()
+
+    @property
+    def response_started(self) -> bool:
+        return self._answering.response_started
 
     def write_chunk(self, data: bytes) -> None:
         """Add to a chunked response whose head has gone out. A token costs this and no more."""
@@ -33,8 +56,7 @@ class Connection(HttpToolsProtocol):
 
     def cut(self) -> None:
         """End the response without its ending, so that the client raises."""
-        if self.cycle is not None:
-            self.cycle.disconnected = True  # else uvicorn logs the missing ending as our bug
+        self._answering.disconnected = True  # else uvicorn logs the missing ending as our bug
         self.transport.close()
         if self.transport.get_write_buffer_size():
             self._watch_for_stall()
@@ -58,6 +80,18 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         if self._closing:
             self.cycle.keep_alive = False
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle  # with pipelining, `self.cycle` is already a later request's
+        super()._start_asgi_task(cycle, app)
+
+    def on_body(self, body: bytes) -> None:
+        cycle = self.cycle
+        if not cycle.response_complete:
+            cycle.body += body
+            if len(cycle.body) > _UNREAD_BODY_BYTES:
+                self.flow.pause_reading()
+            cycle.message_event.set()
 
     def on_message_complete(self) -> None:
         super().on_message_complete()

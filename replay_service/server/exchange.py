@@ -100,12 +100,11 @@ class Exchange:
     async def start(self, status: int, headers: Headers) -> None:
         await self.send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def respond(self, status: int, body: bytes, headers: Headers = (), content_type: bytes = JSON) -> None:
-        await self.start(status, [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers])
-        await self.send({"type": "http.response.body", "body": body})
+    def respond(self, status: int, body: bytes, headers: Headers = (), content_type: bytes = JSON) -> None:
+        self.connection.respond(status, [(b"content-type", content_type), *headers], body)
 
-    async def fail(self, status: int, code: str, message: str, headers: Headers = (NO_RETRY,)) -> None:
-        await self.respond(status, self.dialect.error(status, code, message), headers)
+    def fail(self, status: int, code: str, message: str, headers: Headers = (NO_RETRY,)) -> None:
+        self.respond(status, self.dialect.error(status, code, message), headers)
 
 
 def _decoded(value: str | None) -> str | None:

@@ -104,12 +104,12 @@ class Proxy:
         except TimeoutError:
             return False
         except RecordingFailed as error:
-            await _break_off(exchange, 507, "recording_failed", str(error))
+            _break_off(exchange, 507, "recording_failed", str(error))
             return False
         except (httpx.TransportError, httpx.DecodingError) as error:
             cause = type(error).__name__ if isinstance(error, httpx.LocalProtocolError) else f"{error!r}"
             log.warning("the upstream failed", extra={"fields": {"cause": cause}})
-            await _break_off(exchange, 502, "upstream_failed", f"the upstream failed: {cause}")
+            _break_off(exchange, 502, "upstream_failed", f"the upstream failed: {cause}")
             return False
         return True
 
@@ -145,8 +145,8 @@ class Proxy:
             await exchange.send({"type": "http.response.body", "body": b""})
 
 
-async def _break_off(exchange: Exchange, status: int, code: str, message: str) -> None:
-    if exchange.connection.cycle.response_started:
+def _break_off(exchange: Exchange, status: int, code: str, message: str) -> None:
+    if exchange.connection.response_started:
         exchange.connection.cut()
     else:
-        await exchange.fail(status, code, message, [(b"x-should-retry", b"true" if status == 502 else b"false")])
+        exchange.fail(status, code, message, [(b"x-should-retry", b"true" if status == 502 else b"false")])

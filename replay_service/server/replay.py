@@ -82,7 +82,7 @@ class Replayer:
                 metrics.observe("pacing_lag_seconds", delivery.lag)
                 metrics.count("tokens", amount=plan.script.tokens if delivery.completed else 0)
             elif plan.error:
-                await exchange.fail(*plan.error, plan.headers)
+                exchange.fail(*plan.error, plan.headers)
                 delivery = Delivery(True, 0.0)
             elif self._proxy:
                 delivery = Delivery(await self._proxy.relay(exchange, plan.forwarded_body, plan.headers), 0.0)

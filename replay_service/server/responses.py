@@ -4,15 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sse_starlette.sse import AppStatus, EventSourceResponse
-from starlette.types import Send
+from sse_starlette.sse import EventSourceResponse
+from starlette.types import Receive, Scope, Send
 
 from replay_service.pacing.scheduler import Clock, Playback, Scheduler
 from replay_service.pacing.script import Script
 from replay_service.server.exchange import JSON, Exchange, Headers
-
-# Left on, a SIGTERM would end every stream cleanly, and SDKs would take half a reply for a whole one.
-AppStatus.enable_automatic_graceful_drain = False
 
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
 
@@ -41,7 +38,7 @@ class Player:
         lag = self._clock.now() - arrival - script.due[-1]
         headers = [*headers, self._server_timing(arrival)]
         if whole:
-            await exchange.respond(200, script.body, headers, _EVENT_STREAM if stream else JSON)
+            exchange.respond(200, script.body, headers, _EVENT_STREAM if stream else JSON)
         else:
             await exchange.start(
                 200, [(b"content-type", JSON), (b"content-length", b"%d" % len(script.body)), *headers]
@@ -73,7 +70,10 @@ class Player:
 
 
 class _PacedStream(EventSourceResponse):
-    """The scheduler writes the events itself: the stock loop costs a task switch and a cancel scope for each."""
+    """The scheduler writes the events itself.
+
+    The stock loop costs a task switch and a cancel scope for each event, and two task groups for each reply.
+    """
 
     def __init__(self, player: Player, exchange: Exchange, script: Script, arrival: float, headers: Headers) -> None:
         super().__init__(iter(()), ping=0, sep="\n")
@@ -82,7 +82,7 @@ class _PacedStream(EventSourceResponse):
         self.delivery = Delivery(False, 0.0)
         self._player, self._exchange, self._script, self._arrival = player, exchange, script, arrival
 
-    async def _stream_response(self, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, script = self._exchange, self._script
         await exchange.start(200, self.raw_headers)
         self.delivery = await self._player.play(exchange, script, self._arrival, exchange.connection.write_chunk)

@@ -59,7 +59,7 @@ def _load_library(settings: Settings) -> Library:
         log.warning("%s", warning)
     if more := report.warnings[_MOST_WARNINGS:]:
         log.warning("%d more warnings: `replay-service inspect` lists them", len(more))
-    if skipped := sum(reason != NOT_A_LOG for _, reason in report.skipped):
+    if skipped := sum(not reason.startswith(NOT_A_LOG) for _, reason in report.skipped):
         log.info("%d files or rollouts were skipped: `replay-service inspect` says why", skipped)
     return library
 
