@@ -9,16 +9,18 @@ import orjson
 
 T = TypeVar("T")
 
+_decode = msgspec.json.Decoder().decode
+
 # Legal inside a JSON string, but `splitlines` and httpx's `iter_lines` cut a line at each.
 _LINE_SEPARATORS = [(char.encode(), json.dumps(char)[1:-1].encode()) for char in "\u2028\u2029\x85"]
 
 
-def loads(data: bytes | str) -> Any:
+def loads(data: bytes | str | msgspec.Raw) -> Any:
     """Parse JSON, keeping integers exact. Raises ValueError."""
     try:
-        return msgspec.json.decode(data)
+        return _decode(data)
     except (ValueError, RecursionError):
-        return _lenient_loads(data)
+        return _lenient_loads(bytes(data) if isinstance(data, msgspec.Raw) else data)
 
 
 def loads_as(data: bytes, shape: type[T]) -> T:

@@ -140,7 +140,7 @@ class Trajectory(_Value, frozen=True):
 class Conversation(Struct, frozen=True):
     """A request's history. Matching mostly needs only its two ends, so the middle is built on demand."""
 
-    opening: Sequence[Message]  # before the first assistant turn
+    opening: Sequence[Message]  # before the first assistant turn; once there is one, only its user messages count
     assistant_turns: int
     last_reply: Message | None
     tail: Sequence[Message]  # after the last assistant turn; the opening if there is none

@@ -2,6 +2,7 @@ import pytest
 from support import history, result, task, user
 
 from replay_service.errors import UserError
+from replay_service.experiments.calls import Trace
 from replay_service.formats import journal
 from replay_service.server import journal as writer
 
@@ -34,6 +35,15 @@ def test_each_call_has_a_line_and_a_differing_result_an_excerpt_without_keys(ser
     assert tool.observed.endswith("the end")
     assert len(tool.observed) < 500
     assert (missed.outcome, missed.reason, missed.attempt) == ("miss", "unknown_task", None)
+
+
+def test_an_empty_stop_at_a_divergence_is_no_turn_reached(serve, tmp_path):
+    server = serve(A, journal=tmp_path / "j", validate_observations=True)
+    for request in (history(A, 0), [*history(A, 1)[:-1], result("call_a_0", "returncode: 3")]):
+        server.chat(request)
+    server.http.post("/journal/flush")
+    calls = calls_in(tmp_path / "j")
+    assert ([call.action for call in calls], Trace(calls).turns_served()) == (["continue", "stop"], 1)
 
 
 def test_a_full_queue_drops_calls_and_says_so(tmp_path, monkeypatch):

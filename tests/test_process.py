@@ -15,6 +15,7 @@ from support import chat_body, store, task, trajectory, turn, user, wait_until
 
 from replay_service.experiments.service_process import running_service
 from replay_service.formats import journal
+from replay_service.server.run import bind
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 LONG = {"model": "m", "messages": [{"role": "user", "content": "# Task: long"}]}
@@ -89,6 +90,11 @@ def test_every_scrape_sums_all_workers_also_after_they_were_killed(path, tmp_pat
         names = ("replay_misses_total", "replay_active_streams", "replay_trajectories")
         assert {tuple(map(service.metric, names)) for _ in range(5)} == {(25, 0, 2)}
     assert len(list(journal.read(tmp_path / "j", pytest.fail))) == 25
+
+
+def test_a_copy_of_the_listener_never_turns_it_blocking():
+    with bind("127.0.0.1", 0) as listener, listener.dup():
+        assert not os.get_blocking(listener.fileno())
 
 
 @linux_only

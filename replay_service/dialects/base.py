@@ -95,8 +95,9 @@ def required(source: Mapping[str, Any], name: str, kind: type[Any]) -> Any:
 def objects(source: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
     """The list of objects under `name`, which may be missing."""
     items: list[Any] = optional(source, name, list) or []
-    if not all(isinstance(item, dict) for item in items):
-        raise InvalidRequest(f"every item of `{name}` must be an object")
+    for item in items:
+        if not isinstance(item, dict):
+            raise InvalidRequest(f"every item of `{name}` must be an object")
     return items
 
 

@@ -1,7 +1,10 @@
 """OpenAI Chat Completions."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw, Struct, convert
+from msgspec.json import Decoder
 
 from replay_service import jsontext
 from replay_service.dialects.base import (
@@ -29,6 +32,7 @@ from replay_service.trajectory import (
     Reasoning,
     Role,
     Text,
+    Tool,
     ToolCall,
     Turn,
     Usage,
@@ -55,39 +59,98 @@ def finish_reason_of(recorded: str | None, has_calls: bool) -> FinishReason:
     return _FINISH_REASONS.get(recorded) or ("tool_calls" if has_calls else "stop")
 
 
+_NULL = Raw(b"null")
+
+
+class _Skimmed(Struct, gc=False):
+    """A message with its bulk unparsed. Most of a history is never looked at, and this saves a quarter of the time."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Raw = _NULL
+    tool_calls: Raw = _NULL
+    tool_call_id: str | None = None
+
+
+class _StreamOptions(Struct, gc=False):
+    include_usage: bool | None = None
+
+
+class _Body(Struct, gc=False):
+    messages: Annotated[list[_Skimmed], Meta(min_length=1)]
+    tools: list[Raw] | None = None
+    model: str | None = None
+    n: int | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+_skim = Decoder(_Body).decode
+
+
 def parse(body: bytes, headers: Mapping[str, str]) -> Request:
-    request = request_object(body)
-    if optional(request, "n", int) not in (None, 1):
+    try:
+        request = _skim(body)
+    except (ValueError, RecursionError):
+        request = _skim_leniently(body)
+    if request.n not in (None, 1):
         raise InvalidRequest("`n` must be 1: a recording holds one reply for each turn")
-    tools = optional(request, "tools", list)
+    tools, options = request.tools or [], request.stream_options
     return Request(
-        _conversation(required(request, "messages", list), bool(tools)),
-        optional(request, "model", str),
-        bool(optional(request, "stream", bool)),
-        lambda: tuple(tool_of(optional(tool, "function", dict) or tool) for tool in objects(request, "tools")),
-        bool((optional(request, "stream_options", dict) or {}).get("include_usage")),
+        _conversation(request.messages, bool(tools)),
+        request.model,
+        bool(request.stream),
+        lambda: _read_tools(tools),
+        bool(options and options.include_usage),
     )
 
 
-def _conversation(messages: list[Any], has_tools: bool) -> Conversation:
+def _skim_leniently(body: bytes) -> _Body:
+    """For lone surrogates and NaN, and to name what is wrong with a body."""
+    request = request_object(body)
+    for message in objects(request, "messages"):
+        message.update({name: Raw(jsontext.dumps(message.get(name))) for name in ("content", "tool_calls")})
+    request["tools"] = [Raw(jsontext.dumps(tool)) for tool in objects(request, "tools")]
     try:
-        roles = [_ROLES[message["role"]] for message in messages]
-    except (KeyError, TypeError):
-        raise InvalidRequest(f"every message must be an object whose `role` is one of {', '.join(_ROLES)}") from None
-    if not roles:
-        raise InvalidRequest("`messages` must not be empty")
+        return convert(request, _Body)
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
+
+
+def _conversation(messages: list[_Skimmed], has_tools: bool) -> Conversation:
+    roles = [message.role for message in messages]
     replies = roles.count("assistant")
     if not replies:
-        return Conversation.of([read_message(message) for message in messages], has_tools)
+        return Conversation.of(list(map(_read_skimmed, messages)), has_tools)
     last = len(roles) - 1 - roles[::-1].index("assistant")
     return Conversation(
-        [read_message(message) for message in messages[: roles.index("assistant")]],
+        [_read_skimmed(message) for message in messages[: roles.index("assistant")] if message.role == "user"],
         replies,
-        read_message(messages[last]),
-        [read_message(message) for message in messages[last + 1 :]],
-        lambda: [read_message(message) for message in messages],
+        _read_skimmed(messages[last]),
+        list(map(_read_skimmed, messages[last + 1 :])),
+        lambda: list(map(_read_skimmed, messages)),
         has_tools,
     )
+
+
+def _read_skimmed(message: _Skimmed) -> Message:
+    role, content = _ROLES[message.role], _parsed(message.content)
+    text = content if isinstance(content, str) else text_of(content)
+    if role == "assistant":
+        calls = objects({"tool_calls": _parsed(message.tool_calls)}, "tool_calls")
+        return Message(role, text, tuple(map(read_call, calls)))
+    return Message(role, text, (), message.tool_call_id if role == "tool" else None)
+
+
+def _read_tools(skimmed: list[Raw]) -> tuple[Tool, ...]:
+    tools = objects({"tools": list(map(_parsed, skimmed))}, "tools")
+    return tuple(tool_of(optional(tool, "function", dict) or tool) for tool in tools)
+
+
+def _parsed(value: Raw) -> Any:
+    try:
+        return jsontext.loads(value)
+    except ValueError as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
 
 
 def read_message(message: Mapping[str, Any]) -> Message:

@@ -49,10 +49,8 @@ def is_main(call: Call) -> bool:
 
 def is_answered(call: Call) -> bool:
     """Whether the agent got a reply to go on from."""
-    refused = call.outcome == "miss" or (
-        call.outcome == "fault" and not (call.reason == "stall" or is_divergence(call))
-    )
-    return call.completed and not refused
+    failed = call.outcome == "fault" and not (call.reason == "stall" or is_divergence(call))
+    return call.completed and not failed and call.outcome != "miss" and call.action not in ("stop", "error")
 
 
 def incident_of(call: Call) -> Incident:

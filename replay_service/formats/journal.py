@@ -33,6 +33,7 @@ class Call(Struct, kw_only=True):
     turn: int
     api: str
     outcome: str  # as in X-Replay-Outcome
+    action: str = "continue"  # what was served: the recorded turn, or else "stop", "error" or "forward"
     reason: str | None = None  # the miss's reason, the divergence's kind or the fault's kind
     cause: str | None = None
     recording: str | None = None  # the recording's id

@@ -94,7 +94,7 @@ class Matcher:
     def _side_turn(self, evidence: Evidence, sides: list[Fit], main: Fit | None, is_side: bool) -> Outcome | None:
         """A recorded side call, if the request is more like it than like the main turn."""
         alike = [fit for fit in sides if fit.cue.prompts and evidence.prompt_likeness(fit) >= SIMILAR]
-        if not alike and is_side and (main or asks_for_side_call(evidence.conversation)):
+        if not alike and is_side and (main or asks_for_side_call(evidence.conversation, evidence.prompts)):
             alike = [fit for fit in sides if not fit.cue.prompts]  # from a log that has the reply, but not the prompt
         if not alike:
             return None
@@ -171,7 +171,7 @@ class Matcher:
             return self._choose(evidence, mains, sides)
         if outcome := self._side_turn(evidence, sides, None, True):
             return outcome
-        if key.startswith("sha1:") and asks_for_side_call(conversation):
+        if key.startswith("sha1:") and asks_for_side_call(conversation, evidence.prompts):
             return _miss(conversation, key, "side_call", _UNRECORDED_SIDE_CALL)
         return _miss(conversation, key, "unknown_task", "no recording has this id or this task text")
 

@@ -3,26 +3,38 @@
 import re
 
 from replay_service.matching.recording import Cue
-from replay_service.matching.task import prompts_in, system_text
+from replay_service.matching.task import system_text
 from replay_service.trajectory import Conversation
 
+
+class _Wording:
+    """A pattern for any case of letters. Few texts hold one of its `stems`, and looking for those is far quicker."""
+
+    def __init__(self, pattern: str, *stems: str) -> None:
+        self._pattern = re.compile(pattern)
+        self._stems = stems
+
+    def search(self, text: str) -> bool:
+        text = text.lower()
+        return any(stem in text for stem in self._stems) and self._pattern.search(text) is not None
+
+
 # Words that give a side call away in text that should not be there at all.
-_HINT = re.compile(r"\b(?:title|summary|summari[sz]\w+|compaction|hand[- ]?off)\b", re.IGNORECASE)
+_HINT = _Wording(r"\b(?:title|summary|summari[sz]\w+|compaction|hand[- ]?off)\b", "title", "summar", "compact", "hand")
 # Phrases that give it away even where a task or a tool's output could stand.
-_REQUEST = re.compile(
+_REQUEST = _Wording(
     r"\b(?:summari[sz]e|summary of|title for) (?:the|this|our) (?:\w+ )?(?:conversation|session|chat|transcript)"
     r"|title generator|summari[sz]ation assistant|hand off your work|handoff summary|context checkpoint",
-    re.IGNORECASE,
+    *("title", "summar", "hand off", "checkpoint"),
 )
-_TRANSCRIPT = re.compile(r"(?:<conversation>|# Conversation) \[User\]:|\[Assistant(?: thinking| tool calls?)?\]:")
+_TRANSCRIPT = _Wording(r"(?:<conversation>|# conversation) \[user\]:|\[assistant(?: thinking| tool calls?)?\]:", "]:")
 _HEAD = 600
 
 
-def asks_for_side_call(conversation: Conversation) -> bool:
-    """By its own words alone, for where no recording says what to expect."""
+def asks_for_side_call(conversation: Conversation, prompts: list[str]) -> bool:
+    """By its own words alone, for where no recording says what to expect. `prompts` are those of its tail."""
     if conversation.declared_side:
         return True
-    prompts = prompts_in(conversation.tail)
     if conversation.assistant_turns:
         return bool(prompts and _REQUEST.search(prompts[-1][:_HEAD]))
     if conversation.has_tools:
@@ -43,15 +55,15 @@ def is_side_call(conversation: Conversation, prompts: list[str], cue: Cue, recor
     if conversation.assistant_turns:
         after_results = any(message.role == "tool" for message in conversation.tail)
         if added and (after_results or recorded) and len(prompts) > len(cue.prompts):
-            return bool(_HINT.search(added[:_HEAD]) or _REQUEST.search(added))
-        return text != recorded and asks_for_side_call(conversation) and not _REQUEST.search(recorded)
+            return _HINT.search(added[:_HEAD]) or _REQUEST.search(added)
+        return text != recorded and asks_for_side_call(conversation, prompts) and not _REQUEST.search(recorded)
     system, recorded_system = system_text(conversation.opening)[:_HEAD], system_text(cue.opening)[:_HEAD]
     pattern = _HINT if tools_gone else _REQUEST
     if not conversation.has_tools and pattern.search(system) and not pattern.search(recorded_system):
         return True
     if recorded and added:  # the task, wrapped in something else
-        return bool((tools_gone and cue.has_tools) or pattern.search(added) or _TRANSCRIPT.search(added))
+        return (tools_gone and cue.has_tools) or pattern.search(added) or _TRANSCRIPT.search(added)
     if tools_gone and not recorded and any(_HINT.search(prompt[:_HEAD]) for prompt in prompts[:-1]):
         return True
     expected = _REQUEST.search(recorded) or _TRANSCRIPT.search(recorded) or _REQUEST.search(recorded_system)
-    return text != recorded and not expected and asks_for_side_call(conversation)
+    return text != recorded and not expected and asks_for_side_call(conversation, prompts)

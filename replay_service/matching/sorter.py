@@ -70,7 +70,7 @@ class Sorter:
     def add(self, call: Call) -> None:
         """If writing fails, nothing has changed."""
         conversation = call.conversation
-        request, side = conversation.messages(), asks_for_side_call(conversation)
+        request, side = conversation.messages(), asks_for_side_call(conversation, prompts_in(conversation.tail))
         run = self._run_of(call, request, side)
         turn = replace(call.turn, side=side and not conversation.continues)
         if turn.side or run is None or run.tools != hash(repr(call.tools)):

@@ -16,10 +16,9 @@ _INJECTED_TAGS = (
     "|environment_details|env|RUNTIME_INFORMATION"
 )
 _OPENING_TAG = re.compile(f"<({_INJECTED_TAGS})>")
-_INJECTED_LINE = re.compile(
-    r"^(?:# AGENTS\.md instructions|\(?Current (?:working )?directory:|Current date(?: and time)?:|Today's date is"
-    r"|Attached image\(s\) from tool result:).*",
-    re.MULTILINE,
+_INJECTED_LINE = re.compile(  # led by a literal, so that the search can skip from line to line
+    r"\n(?:# AGENTS\.md instructions|\(?Current (?:working )?directory:|Current date(?: and time)?:|Today's date is"
+    r"|Attached image\(s\) from tool result:).*"
 )
 _MACOS_NOTE = re.compile(r"<important>\s*You are on MacOS[^<]{0,400}</important>")  # mini-swe-agent
 _TERMINAL_STATE = "\nCurrent terminal state:"  # terminus-2 ends its prompt with a screen that names the host
@@ -45,7 +44,7 @@ def own_text(text: str) -> str:
 def prompts_in(messages: Iterable[Message]) -> list[str]:
     """The user messages as they are compared: the same wherever and whenever the agent runs."""
     texts = (own_text(message.text) for message in messages if message.role == "user")
-    texts = (_MACOS_NOTE.sub("", _INJECTED_LINE.sub("", text.partition(_TERMINAL_STATE)[0])) for text in texts)
+    texts = (_MACOS_NOTE.sub("", _INJECTED_LINE.sub("", "\n" + text.partition(_TERMINAL_STATE)[0])) for text in texts)
     return [prompt for text in texts if (prompt := " ".join(text.split()))]
 
 

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import time
 
 from fastapi import FastAPI
@@ -104,7 +105,7 @@ class App(FastAPI):
         )
 
     async def _status(self) -> Response:
-        return HTMLResponse(status_page.render(self._service))
+        return HTMLResponse(await asyncio.to_thread(status_page.render, self._service))
 
     async def _health(self) -> Response:
         return PlainTextResponse("ok\n")

@@ -24,6 +24,8 @@ class Connection(HttpToolsProtocol):
     _answering: RequestResponseCycle
     _receiving = False
     _closing = False
+    _idle_since = 0.0
+    _idle_timer: asyncio.TimerHandle | None = None
     _stall_timer: asyncio.TimerHandle | None = None
     _linger_timer: asyncio.TimerHandle | None = None
 
@@ -35,13 +37,22 @@ class Connection(HttpToolsProtocol):
             return
         if not cycle.keep_alive:
             headers = [*headers, (b"connection", b"close")]
-        head = b"".join([b"%b: %b\r\n" % header for header in (*cycle.default_headers, *headers)])
+        head = b"\r\n".join(map(b": ".join, [*cycle.default_headers, *headers]))
         sent = b"" if cycle.scope["method"] == "HEAD" else body
-        self.transport.write(b"%b%bcontent-length: %d\r\n\r\n%b" % (STATUS_LINE[status], head, len(body), sent))
+        self.transport.write(b"%b%b\r\ncontent-length: %d\r\n\r\n%b" % (STATUS_LINE[status], head, len(body), sent))
         cycle.response_started = cycle.response_complete = True
         if not cycle.keep_alive:
             self.transport.close()
         self.on_response_complete()
+
+    def take_whole_body(self) -> bytes | None:
+        """The request's body if all of it has come, which saves the trip through ASGI."""
+        cycle = self._answering
+        if cycle.more_body:
+            return None
+        body, cycle.body = bytes(cycle.body), bytearray()
+        self.flow.resume_reading()  # else a hang-up would go unnoticed
+        return body
 
     @property
     def response_started(self) -> bool:
@@ -61,11 +72,24 @@ class Connection(HttpToolsProtocol):
         if self.transport.get_write_buffer_size():
             self._watch_for_stall()
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._idle_since = self.loop.time()
+        self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        """A request that never finishes arriving counts as idle too."""
+        busy = self.cycle is not None and not self.cycle.response_complete and not self._receiving
+        left = self.timeout_keep_alive - (0 if busy else self.loop.time() - self._idle_since)
+        if left > 0:
+            self._idle_timer = self.loop.call_later(left, self._close_if_idle)
+        else:
+            self.transport.abort()
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()
         self.lost = True
-        for timer in (self._stall_timer, self._linger_timer):
+        for timer in (self._stall_timer, self._linger_timer, self._idle_timer):
             if timer:
                 timer.cancel()
         if self.on_lost:
@@ -74,21 +98,22 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
-        self._receiving = True
-
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        if self._closing:
-            self.cycle.keep_alive = False
+        self._receiving, self._idle_since = True, self.loop.time()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle  # with pipelining, `self.cycle` is already a later request's
+        if self._closing:
+            cycle.keep_alive = False
         super()._start_asgi_task(cycle, app)
 
     def on_body(self, body: bytes) -> None:
         cycle = self.cycle
         if not cycle.response_complete:
-            cycle.body += body
+            if not cycle.body:  # most bodies come in one piece, which needs no copy
+                cycle.body = body  # type: ignore[assignment]
+            else:
+                cycle.body = bytearray(cycle.body) if isinstance(cycle.body, bytes) else cycle.body
+                cycle.body += body
             if len(cycle.body) > _UNREAD_BODY_BYTES:
                 self.flow.pause_reading()
             cycle.message_event.set()
@@ -100,9 +125,13 @@ class Connection(HttpToolsProtocol):
             self._linger_timer.cancel()
 
     def on_response_complete(self) -> None:
-        super().on_response_complete()
-        if self._receiving and not self.pipeline:
-            self._linger_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+        if self.pipeline:
+            super().on_response_complete()
+        else:  # as uvicorn does, but without a new timer for each request
+            self.flow.resume_reading()
+            self._idle_since = self.loop.time()
+            if self._receiving:
+                self._linger_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
         if self.transport.get_write_buffer_size():
             self._watch_for_stall()
 

@@ -84,6 +84,10 @@ class Exchange:
         encoding = self.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "x-gzip", "deflate"):
             raise InvalidRequest("the only content encodings read here are gzip and deflate", 415)
+        if encoding == "identity" and (whole := self.connection.take_whole_body()) is not None:
+            if len(whole) > limit:
+                raise _too_large(limit)
+            return whole
         inflater = None if encoding == "identity" else _Inflater(limit)
         chunks, size, more = [], 0, True
         while more:

@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 BACKLOG = 4096
 # Agents sit idle while their tools run, and a proxy in front must be the one to close first.
 KEEP_ALIVE_SECONDS = 620
+# libuv accepts one connection from each socket in a pass of the loop. Under load that leaves new ones waiting for
+# seconds, unseen by any metric, so the socket is registered several times.
+_ACCEPTS_PER_PASS = 8
 _UNREADY_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
@@ -58,7 +61,7 @@ class WorkerServer(uvicorn.Server):
     async def _work(self, listener: socket.socket) -> None:
         async with AsyncExitStack() as cleanup:
             self._app = self.config.app = App(Worker.start(self._service, self._clock, cleanup))
-            await self.serve([listener])
+            await self.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_PASS - 1))])
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or not self._is_wanted()

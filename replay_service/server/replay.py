@@ -134,7 +134,7 @@ class Replayer:
         if self._journal:
             keys = self._settings.api_key, self._settings.upstream_api_key
             plan.entry = entry_for(outcome, pin.run, dialect.name, started, secrets_of(exchange.headers, b"", keys))
-            plan.entry.outcome = name
+            plan.entry.outcome, plan.entry.action = name, action
             if fault and not (answered and outcome.divergence):
                 plan.entry.reason, plan.entry.cause, plan.entry.results = fault, None, []
         if action == "forward":

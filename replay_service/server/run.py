@@ -60,6 +60,7 @@ def bind(host: str, port: int) -> socket.socket:
         with ExitStack() as on_error:
             listener = on_error.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.setblocking(False)  # all copies share the flag: one blocking copy would freeze another worker
             listener.bind(address)
             on_error.pop_all()
     except (OSError, UnicodeError) as error:

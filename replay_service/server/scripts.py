@@ -11,7 +11,7 @@ from replay_service.pacing import script
 from replay_service.pacing.script import Pace, Script
 from replay_service.trajectory import ToolCall, Turn
 
-_THREADS = 3  # so that one huge turn does not hold up the others
+_LARGE_TURN_CHARACTERS = 20_000
 
 
 def texts_of(turn: Turn) -> list[str]:
@@ -32,7 +32,8 @@ class Scripts:
         self._pace = pace
         self._cache: LRUCache[Hashable, Script] = LRUCache(cache_bytes, lambda rendered: rendered.size)
         self._rendering: dict[Hashable, asyncio.Future[Script]] = {}
-        self._threads = ThreadPoolExecutor(_THREADS, "render")
+        # More threads would take the core from the event loop. Large turns have their own, so others need not wait.
+        self._usual, self._large = ThreadPoolExecutor(1, "render"), ThreadPoolExecutor(1, "render-large")
 
     async def get(self, dialect: Dialect, reply: Reply, stream: bool) -> Script:
         key = dialect.name, reply.id, reply.model, stream, reply.include_usage
@@ -43,9 +44,8 @@ class Scripts:
         if key in self._rendering:
             return await self._rendering[key]
         loop = asyncio.get_running_loop()
-        self._rendering[key] = loop.run_in_executor(
-            self._threads, render, dialect, reply, stream, self._split, self._pace
-        )
+        thread = self._large if sum(map(len, texts_of(reply.turn))) > _LARGE_TURN_CHARACTERS else self._usual
+        self._rendering[key] = loop.run_in_executor(thread, render, dialect, reply, stream, self._split, self._pace)
         try:
             rendered = await self._rendering[key]
         finally:
@@ -55,4 +55,5 @@ class Scripts:
         return rendered
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        for thread in (self._usual, self._large):
+            thread.shutdown(cancel_futures=True)
