@@ -28,8 +28,13 @@ def loads_as(data: bytes, shape: type[T]) -> T:
     try:
         value: T = _decoder(shape).decode(data)  # type: ignore[arg-type]
     except (ValueError, RecursionError):
-        return msgspec.convert(_lenient_loads(data), shape)
+        return convert(_lenient_loads(data), shape)
     return value
+
+
+def convert(value: Any, shape: type[T]) -> T:
+    """Validate parsed JSON. A count may be written 5.0 or "5", as after a trip through a data frame."""
+    return msgspec.convert(value, shape, strict=False)
 
 
 def dumps(value: Any) -> bytes:
@@ -71,7 +76,7 @@ _SURROGATES = dict.fromkeys(range(0xD800, 0xE000), 0xFFFD)
 
 @cache
 def _decoder(shape: type[Any]) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(shape)
+    return msgspec.json.Decoder(shape, strict=False)
 
 
 def _on_one_line(data: bytes) -> bytes:

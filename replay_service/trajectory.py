@@ -1,6 +1,6 @@
 """What a recording and a request are made of. The field names are also those of our file format."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
@@ -105,6 +105,13 @@ class Turn(_Value, frozen=True):
             else:
                 messages.append(entry)
         return messages
+
+
+def fingerprint(reply: Message | Turn | None) -> Hashable:
+    """What every agent sends back unchanged: the calls' ids and names, else the text."""
+    if reply is None:
+        return None
+    return tuple([(call.id, call.name) for call in reply.calls]) or reply.text.strip()
 
 
 class Trajectory(_Value, frozen=True):

@@ -1,9 +1,11 @@
 """Traffic captured from real agents, where it is at hand."""
 
+import gc
 import importlib.util
 import json
 import random
 import sys
+import warnings
 
 import pytest
 from support import SHARED, needs_captures, serving
@@ -28,7 +30,9 @@ def wirecheck():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "dont_write_bytecode", True)
         specification.loader.exec_module(module)
-    return module
+    yield module
+    with warnings.catch_warnings(action="ignore"):
+        gc.collect()  # it leaves its connections open
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")

@@ -68,13 +68,13 @@ def test_the_seed_fixes_which_requests_fail_and_the_rate_holds(serve):
     assert (first.count(429), first.count(503)) == (pytest.approx(30, abs=15), pytest.approx(60, abs=20))
 
 
-def test_retries_end_at_the_recorded_reply_and_count_a_divergence_once(serve):
+def test_retries_end_at_the_recorded_reply_and_only_answered_ones_count_as_divergences(serve):
     server = serve(A, faults=(("500", 0.8),))
     request = [*history(A, 1)[:-1], result("call_a_0", "returncode: 3")]
-    response = next(r for r in (server.chat(request) for _ in range(50)) if r.status_code == 200)
-    assert text_of(response) == "a step 1"
-    assert server.metric("replay_requests_total", outcome="fault") > 0
-    assert server.metric("replay_divergences_total") == 1
+    answered = [text_of(r) for r in (server.chat(request) for _ in range(50)) if r.status_code == 200]
+    assert set(answered) == {"a step 1"}
+    assert server.metric("replay_requests_total", outcome="fault") == 50 - len(answered) > 0
+    assert server.metric("replay_divergences_total") == len(answered)
 
 
 def test_the_sdk_raises_on_a_cut_stream(serve):

@@ -88,6 +88,20 @@ def test_injected_context_neither_hides_a_task_nor_stands_for_one(serve, opening
     assert miss(server.chat(opening("Fix z", "there"))) == "unknown_task"
 
 
+@pytest.mark.parametrize(
+    "opening",
+    [
+        lambda text: [Message("system", text), user("Begin")],
+        lambda text: [user(f"<user_instructions>{text}</user_instructions>")],
+        lambda text: [user(f"Do this.\nCurrent terminal state:\n{text}")],
+        lambda text: [user(f"Do this. <INSTRUCTIONS>{text}</INSTRUCTIONS>")],
+    ],
+)
+def test_tasks_that_differ_only_where_context_usually_stands_are_told_apart(serve, opening):
+    server = serve(*(trajectory(*opening(text), turn(text)) for text in ("x", "y")))
+    assert [text_of(server.chat(opening(text))) for text in ("x", "y")] == ["x", "y"]
+
+
 def test_a_shared_demonstration_does_not_stand_for_the_task(serve):
     demo = [user("An example"), Message("assistant", "An answer")]
     recordings = [trajectory(*demo, user(t), turn(f"{t} 0"), user("out"), turn(f"{t} 1")) for t in ("x", "y")]

@@ -94,7 +94,7 @@ def test_the_bundled_demo_replays(run, agent):
 def test_pi_ends_at_the_recorded_result_under_20_percent_faults(run):
     # The seed is one whose draws for the demo hold all five kinds.
     faults = [f"--fault={kind}=0.04" for kind in ("429", "500", "503", "cut", "stall")]
-    with running_service(["serve", DEMO, *faults, "--stall-time", "500", "--seed", "639"]) as service:
+    with running_service(["serve", DEMO, *faults, "--stall-time", "500", "--seed", "766"]) as service:
         log, repo = run(pi, service.url)
         assert (is_fixed(repo), problems(service)) == (True, (0, 0))
         assert service.metric("replay_requests_total", outcome="fault") == 5

@@ -116,6 +116,12 @@ def test_several_choices_are_refused_and_limits_change_nothing(server):
     assert text_of(server.chat(history(A, 0), n=1, max_tokens=1, stop=["step"])) == "a step 0"
 
 
+def test_a_huge_model_name_or_id_is_not_echoed(server):
+    assert server.chat(history(A, 0), model="m" * 100_000, stream=True).status_code == 400
+    missed = server.chat([user("# Task: " + "x" * 100_000)])
+    assert (missed.status_code, len(missed.content) < 1000) == (404, True)
+
+
 def test_a_websocket_upgrade_gets_426_and_other_routes_an_error_in_json(server):
     upgrade = {"connection": "Upgrade", "upgrade": "websocket"}
     assert server.http.get("/v1/responses", headers=upgrade).status_code == 426

@@ -1,5 +1,6 @@
 """`serve` and `record`."""
 
+import gc
 import json
 import shlex
 from pathlib import Path
@@ -148,6 +149,7 @@ def record(
 
 
 def _run(settings: Settings, log_format: logs.LogFormat) -> None:
+    gc.disable()  # until all is loaded: collecting would find nothing, and slow the start
     from replay_service.server.run import run  # the web stack is slow to import, and other commands do without
 
     logs.configure(log_format)

@@ -1,14 +1,16 @@
 """benchmaker's `replay-trajectories.jsonl`: replies and tool statuses, but no prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from replay_service.dialects.chat import finish_reason_of
+from replay_service.formats.history import made_up_call_id
 from replay_service.formats.logfile import LogFile
-from replay_service.formats.reader import Reader
-from replay_service.jsontext import arguments_text
+from replay_service.formats.reader import Packed, Reader
+from replay_service.jsontext import arguments_text, loads_as
 from replay_service.trajectory import Count, Message, Part, Reasoning, Text, ToolCall, Trajectory, Turn, Usage
 
 
@@ -45,17 +47,42 @@ class _Row(Struct, gc=False):
     model: str | None = None
 
 
-def _read(file: LogFile) -> Iterator[Trajectory]:
+def _read(file: LogFile) -> Iterator[Trajectory | Packed]:
+    source = str(file.path)
+
+    def unpack(data: bytes) -> Trajectory:
+        return _trajectory(loads_as(data, _Row), source)
+
     for row in file.records(_Row):
-        key = row.key or row.instance_id
-        if not key:
+        if not (row.key or row.instance_id):
             raise file.error("the row has neither `key` nor `instance_id`")
-        turns: list[Turn] = []
-        results: tuple[Message, ...] = ()
-        for number, recorded in enumerate(_playable(row.turns)):
-            turn, results = _turn(recorded, number, results)
-            turns.append(turn)
-        yield Trajectory(tuple(turns), row.instance_id, key, row.model or None, "pi", trailing=results)
+        if file.raw is None or not row.turns:
+            yield _trajectory(row, source)
+        else:
+            yield Packed(_header(row, source), _fingerprints(row), file.raw, unpack)
+
+
+def _header(row: _Row, source: str) -> Trajectory:
+    return Trajectory((), row.instance_id, row.key or row.instance_id, row.model or None, "pi", source=source)
+
+
+def _trajectory(row: _Row, source: str) -> Trajectory:
+    turns: list[Turn] = []
+    results: tuple[Message, ...] = ()
+    for number, recorded in enumerate(_playable(row.turns)):
+        turn, results = _turn(recorded, number, results)
+        turns.append(turn)
+    return replace(_header(row, source), turns=tuple(turns), trailing=results)
+
+
+def _fingerprints(row: _Row) -> list[Hashable]:
+    """As `trajectory.fingerprint` gives them for the unpacked turns."""
+    return [
+        tuple([(call.id or made_up_call_id(number, place), call.name) for place, call in enumerate(turn.tool_calls)])
+        if turn.tool_calls
+        else (turn.content or "").strip()
+        for number, turn in enumerate(_playable(row.turns))
+    ]
 
 
 def _playable(turns: list[_Turn]) -> list[_Turn]:
@@ -71,7 +98,7 @@ def _turn(turn: _Turn, number: int, inputs: tuple[Message, ...]) -> tuple[Turn, 
         parts.append(Text(turn.content))
     results, statuses, rebuilt = [], turn.tool_results or (), False
     for position, call in enumerate(turn.tool_calls or ()):
-        call_id = call.id or f"call_{number}_{position}"
+        call_id = call.id or made_up_call_id(number, position)
         parts.append(ToolCall(call_id, call.name, arguments_text(call.arguments)))
         status = statuses[position].status if position < len(statuses) else None
         results.append(Message("tool", "", (), call_id, None, status))

@@ -76,10 +76,14 @@ class Transcript:
         return turn
 
 
+def made_up_call_id(turn: int, position: int) -> str:
+    return f"call_{turn}_{position}"
+
+
 def completed(turn: Turn, number: int) -> Turn:
     """`turn` with what clients need and a log may lack: call ids, and a finish reason that fits its calls."""
     parts = tuple(
-        replace(part, id=f"call_{number}_{position}") if isinstance(part, ToolCall) and not part.id else part
+        replace(part, id=made_up_call_id(number, position)) if isinstance(part, ToolCall) and not part.id else part
         for position, part in enumerate(turn.parts)
     )
     finish_reason: FinishReason = "tool_calls" if turn.finish_reason == "stop" and turn.calls else turn.finish_reason

@@ -13,7 +13,7 @@ from replay_service.formats.duplicates import Duplicates
 from replay_service.formats.folders import find_files
 from replay_service.formats.jobs import trial_of
 from replay_service.formats.logfile import LogError, LogFile
-from replay_service.formats.reader import Errored
+from replay_service.formats.reader import Errored, Packed
 from replay_service.trajectory import Trajectory
 
 NOT_A_LOG = "not a log"
@@ -36,6 +36,18 @@ def load(
     progress: Callable[[Sequence[Path]], Iterable[Path]] = iter,
 ) -> Iterator[Trajectory]:
     """Every trajectory under `paths`, one at a time and in a fixed order. Raises UserError, also for none at all."""
+    for item in load_packed(paths, report, include_errored, skip_damaged, progress):
+        yield item.unpack(item.data) if isinstance(item, Packed) else item
+
+
+def load_packed(
+    paths: Sequence[Path],
+    report: LoadReport,
+    include_errored: bool = False,
+    skip_damaged: bool = False,
+    progress: Callable[[Sequence[Path]], Iterable[Path]] = iter,
+) -> Iterator[Trajectory | Packed]:
+    """As `load`, for an index: where a reader can put off building the turns, it does."""
     named = find_files(paths, lambda path, reason: report.skipped.append((path, reason)))
     duplicates = Duplicates(named)
     loaded = 0
@@ -62,7 +74,7 @@ def load(
 
 def _load_file(
     path: Path, duplicates: Duplicates, report: LoadReport, include_errored: bool
-) -> Iterator[tuple[str, Trajectory]]:
+) -> Iterator[tuple[str, Trajectory | Packed]]:
     reader = registry.recognise(path)
     trial = None if reader is native.READER else trial_of(path)
     if better := duplicates.better_log(path, reader, trial):
@@ -71,6 +83,9 @@ def _load_file(
     empty = True
     for item in registry.read(reader, LogFile(path, report.warnings.append)):
         empty = False
+        if isinstance(item, Packed):
+            yield reader.name, item
+            continue
         trajectory, failure = (item.trajectory, item.reason) if isinstance(item, Errored) else (item, None)
         if trial:
             trajectory, failure = trial.describe(trajectory), failure or trial.failure

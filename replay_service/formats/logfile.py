@@ -36,6 +36,7 @@ class LogFile:
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self.path = path
         self.line: int | None = None  # of the record last handed out
+        self.raw: bytes | None = None  # that record's text, where it is a whole line
         self._warn = warn
 
     def error(self, cause: str) -> LogError:
@@ -66,7 +67,7 @@ class LogFile:
         try:
             for value in self._values(shape):
                 if isinstance(value, list):
-                    yield from (msgspec.convert(item, shape) for item in value)
+                    yield from (jsontext.convert(item, shape) for item in value)
                 else:
                     yield value
         except msgspec.ValidationError as error:
@@ -82,6 +83,7 @@ class LogFile:
             lines = self._content(_utf8_lines(stream, encoding))
             first = True
             for self.line, line in lines:
+                self.raw = None
                 try:
                     value = jsontext.loads(line) if _ARRAY.match(line) else jsontext.loads_as(line, shape)
                 except msgspec.ValidationError:
@@ -89,13 +91,13 @@ class LogFile:
                 except ValueError as error:
                     if first:
                         for value in self._documents([(self.line, line), *lines]):
-                            yield value if isinstance(value, list) else msgspec.convert(value, shape)
+                            yield value if isinstance(value, list) else jsontext.convert(value, shape)
                     elif next(lines, None) is None and _is_torn(line):
                         self.warn("the last line is torn and was left out")
                     else:
                         raise self.error(f"not valid JSON: {_cause(error)}") from None
                     return
-                first = False
+                first, self.raw = False, None if isinstance(value, list) else line
                 yield value
 
     def _content(self, lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:

@@ -1,6 +1,6 @@
 """What a reader of one log format is."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +17,23 @@ class Errored:
 
 
 @dataclass(frozen=True)
+class Packed:
+    """A checked trajectory with only main turns and no prompts, still as the text that it came in.
+
+    An index needs just its outline, and building the turns would take most of a large store's time to start.
+    """
+
+    header: Trajectory  # without turns
+    fingerprints: Sequence[Hashable]
+    data: bytes
+    unpack: Callable[[bytes], Trajectory]
+
+
+@dataclass(frozen=True)
 class Reader:
     name: str
     recognises: Callable[[dict[str, Any]], bool]  # given one of the file's first records
-    read: Callable[[LogFile], Iterator[Trajectory | Errored]]
+    read: Callable[[LogFile], Iterator[Trajectory | Errored | Packed]]
     validated: bool = False  # it checks every value's type itself
 
 

@@ -21,7 +21,7 @@ from replay_service.formats import (
     verifiers,
 )
 from replay_service.formats.logfile import LogError, LogFile
-from replay_service.formats.reader import Errored, Reader
+from replay_service.formats.reader import Errored, Packed, Reader
 from replay_service.trajectory import Trajectory
 
 # The first that recognises a record takes the file, so the loosest shape comes last.
@@ -97,10 +97,10 @@ def _reader_of(file: LogFile) -> Reader | None:
     return None
 
 
-def read(reader: Reader, file: LogFile) -> Iterator[Trajectory | Errored]:
+def read(reader: Reader, file: LogFile) -> Iterator[Trajectory | Errored | Packed]:
     try:
         for item in reader.read(file):
-            if reader.validated:
+            if reader.validated or isinstance(item, Packed):
                 yield item
             elif isinstance(item, Errored):
                 yield Errored(_type_checked(item.trajectory), item.reason)

@@ -2,8 +2,9 @@
 
 import threading
 from array import array
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Self
@@ -11,14 +12,20 @@ from typing import Self
 from cachetools import LRUCache
 
 from replay_service.errors import UserError
+from replay_service.formats.reader import Packed
 from replay_service.matching.recording import Entry, Recording
-from replay_service.matching.replies import fingerprint
 from replay_service.matching.spool import Spool
-from replay_service.matching.task import DEFAULT_TASK_PATTERN, Markers, hash_key, prompt_key, prompts_in
-from replay_service.trajectory import Conversation, Message, Trajectory
+from replay_service.matching.task import (
+    DEFAULT_TASK_PATTERN,
+    Markers,
+    first_message_key,
+    hash_key,
+    prompt_key,
+    prompts_in,
+)
+from replay_service.trajectory import Conversation, Message, Trajectory, fingerprint
 
 DEFAULT_CACHE_BYTES = 128 << 20
-_BUCKETS = 4096
 _OBJECT_BYTES_PER_TURN = 1500
 
 
@@ -36,26 +43,32 @@ class Selection:
 
 
 class _ReplyIndex:
-    """Fingerprint to recordings, in 12 bytes a turn: a dict would take more than all else together."""
+    """Fingerprint to recordings, in 8 bytes a turn: a dict would take more than all else together.
+
+    A look-up is a scan in C, and only a request that names no task needs one.
+    """
 
     def __init__(self) -> None:
-        self._buckets = [(array("q"), array("i")) for _ in range(_BUCKETS)]
+        self._hashes = bytearray()
+        self._ends = array("q")
 
-    def add(self, fingerprints: Iterable[Hashable], number: int) -> None:
-        for value in set(map(hash, fingerprints)):
-            hashes, numbers = self._buckets[value % _BUCKETS]
-            hashes.append(value)
-            numbers.append(number)
+    def append(self, fingerprints: Iterable[Hashable]) -> None:
+        """Those of the next recording."""
+        self._hashes += array("q", map(hash, fingerprints))
+        self._ends.append(len(self._hashes))
 
-    def find(self, key: Hashable) -> list[int]:
-        value = hash(key)
-        return [number for known, number in zip(*self._buckets[value % _BUCKETS], strict=True) if known == value]
+    def find(self, key: Hashable) -> Iterator[int]:
+        wanted, start = array("q", [hash(key)]), 0
+        while (found := self._hashes.find(wanted, start)) >= 0:
+            number = bisect_right(self._ends, found)
+            yield number
+            start = self._ends[number]
 
 
 class Library:
     def __init__(
         self,
-        trajectories: Iterable[Trajectory],
+        trajectories: Iterable[Trajectory | Packed],
         selection: Selection = Selection(),
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
@@ -73,6 +86,7 @@ class Library:
         try:
             for trajectory in trajectories:
                 self._add(trajectory)
+            self._spool.flush()
             self._link_runs()
             self._served = {entry.number for entry in self._all if selection.admits(entry.name)}
             if not self._served:
@@ -128,34 +142,40 @@ class Library:
     def _size_of(self, recording: Recording) -> int:
         return self._spool.size(recording.entry.number) + _OBJECT_BYTES_PER_TURN * recording.entry.turns
 
-    def _add(self, trajectory: Trajectory) -> None:
-        number, turns = len(self._all), trajectory.turns
-        main = [turn for turn in turns if not turn.side] or turns
-        first = Conversation.of(main[0].request(()))
-        marker = self.markers.find(first.opening) or self.markers.find(first.tail)
-        prompts = prompts_in(first.tail)  # not the opening, which may be a demonstration that all tasks share
-        keys = [trajectory.instance_id, marker, trajectory.key, prompt_key(prompts) if prompts else None]
-        name = next(filter(None, keys), None) or hash_key(str(fingerprint(main[0])))
-        for key in {name, *filter(None, keys)}:
+    def _add(self, item: Trajectory | Packed) -> None:
+        number = len(self._all)
+        if isinstance(item, Packed):
+            header, marker, text_key = item.header, None, None
+            main_replies = replies = item.fingerprints
+        else:
+            header, main = item, [turn for turn in item.turns if not turn.side] or item.turns
+            first = Conversation.of(main[0].request(()))
+            marker = self.markers.find(first.opening) or self.markers.find(first.tail)
+            prompts = prompts_in(first.tail)  # not the opening, which may be a demonstration that all tasks share
+            text_key = prompt_key(prompts) if prompts else None if item.key else first_message_key(first.opening)
+            main_replies = replies = list(map(fingerprint, main))
+            if first.assistant_turns or any(turn.side or turn.rewrites for turn in item.turns):
+                replies = [*map(fingerprint, item.turns), *self._add_later_openings(item, number)]
+        keys = [header.instance_id, marker, header.key, text_key]
+        name = next(filter(None, keys))
+        for key in set(filter(None, keys)):
             self._by_key.setdefault(key, []).append(number)
-        self._by_reply.add(map(fingerprint, turns), number)
-        if first.assistant_turns or any(turn.side or turn.rewrites for turn in turns):
-            self._add_later_openings(trajectory, number)
-        if trajectory.model:
-            self.models[trajectory.model] = None
-        seed = f"{name}\n{fingerprint(main[0])}\n{len(turns)}"
-        self._all.append(Entry(number, name, seed, 0, len(main), trajectory.session, trajectory.parent_session))
-        self._spool.append(trajectory)
+        if header.model:
+            self.models[header.model] = None
+        seed = f"{name}\n{main_replies[0]}\n{len(main_replies)}"
+        self._all.append(
+            Entry(number, name, hash_key(seed), 0, len(main_replies), header.session, header.parent_session)
+        )
+        self._by_reply.append(replies)
+        self._spool.append(item)
 
-    def _add_later_openings(self, trajectory: Trajectory, number: int) -> None:
+    def _add_later_openings(self, trajectory: Trajectory, number: int) -> list[Hashable]:
+        """Returns the fingerprints of the replies that those requests end on, which may be no turn's."""
         requests = trajectory.requests()
         starts = [Conversation.of(r) for i, (turn, r) in enumerate(requests) if turn.side or turn.rewrites or not i]
-        for opening in {tuple(start.opening) for start in starts}:
-            numbers = self._by_later_opening.setdefault(prompt_key(prompts_in(opening)), [])
-            if numbers[-1:] != [number]:
-                numbers.append(number)
-        own = set(map(fingerprint, trajectory.turns))
-        self._by_reply.add({fingerprint(start.last_reply) for start in starts if start.last_reply} - own, number)
+        for key in {prompt_key(prompts_in(opening)) for opening in {tuple(start.opening) for start in starts}}:
+            self._by_later_opening.setdefault(key, []).append(number)
+        return [fingerprint(start.last_reply) for start in starts if start.last_reply]
 
     def _link_runs(self) -> None:
         """Number the attempts of each task, and tie each sub-agent's run to the run that started it."""

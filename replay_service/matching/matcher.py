@@ -6,13 +6,14 @@ from replay_service.matching.library import Library
 from replay_service.matching.outcome import DivergenceKind, MissReason, Outcome, Pin
 from replay_service.matching.ranking import SIMILAR, Evidence, Fit, narrowed
 from replay_service.matching.recording import Recording
-from replay_service.matching.replies import fingerprint, is_start_of
+from replay_service.matching.replies import is_start_of
 from replay_service.matching.side_calls import asks_for_side_call, is_side_call
 from replay_service.matching.task import first_message_key, prompt_key
-from replay_service.trajectory import Conversation, Message
+from replay_service.trajectory import Conversation, Message, fingerprint
 
 _MOST_CANDIDATES = 256  # for a request with no task: each is read from disk
 _MOST_CUTS = 10
+_LONGEST_KEY = 500  # of one that comes from a request, and goes into headers and logs
 
 
 class Matcher:
@@ -242,7 +243,9 @@ def _diverged(outcome: Outcome, kind: DivergenceKind, cause: str) -> Outcome:
 def _miss(
     conversation: Conversation, key: str, reason: MissReason, cause: str, recording: Recording | None = None
 ) -> Outcome:
-    return Outcome(key=key, turn=conversation.assistant_turns, recording=recording, miss=reason, cause=cause)
+    return Outcome(
+        key=key[:_LONGEST_KEY], turn=conversation.assistant_turns, recording=recording, miss=reason, cause=cause
+    )
 
 
 def _side_call_miss(conversation: Conversation, recording: Recording) -> Outcome:

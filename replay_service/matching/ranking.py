@@ -6,10 +6,10 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from replay_service.matching.recording import Cue, Recording
-from replay_service.matching.replies import fingerprint, same_reply
+from replay_service.matching.replies import same_reply
 from replay_service.matching.status import Comparison, compare
 from replay_service.matching.task import prompts_in, similarity, system_text
-from replay_service.trajectory import Conversation, Message
+from replay_service.trajectory import Conversation, Message, fingerprint
 
 SIMILAR = 0.7  # from here, two prompts count as one with a changed detail
 
@@ -57,6 +57,7 @@ class Evidence:
             lambda fit: self.conversation.assistant_turns in (fit.cue.assistant_turns, fit.cue.position),
             lambda fit: fit.recording.entry.attempt == self.attempt,
             lambda fit: fit.cue.prompts == self.prompts,
+            lambda fit: fit.cue.opening == self.conversation.opening,  # to the letter, system prompt included
             lambda fit: score if (score := self.prompt_likeness(fit)) >= SIMILAR else 0,
             lambda fit: not fit.recording.entry.is_sub_agent,
             lambda fit: -abs(len(fit.cue.prompts) - len(self.prompts)) if fit.cue.tail_known else 0,

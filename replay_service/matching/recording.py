@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from replay_service.matching.replies import delegated_prompts, fingerprint
+from replay_service.matching.replies import delegated_prompts
 from replay_service.matching.task import prompts_in
-from replay_service.trajectory import Conversation, Message, Trajectory, Turn
+from replay_service.trajectory import Conversation, Message, Trajectory, Turn, fingerprint
 
 
 class Entry(Struct, gc=False):

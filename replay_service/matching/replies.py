@@ -1,21 +1,14 @@
 """When an assistant message in a request is a recorded reply."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from replay_service import jsontext
 from replay_service.matching.task import prompts_in
-from replay_service.trajectory import Message, ToolCall, Turn
+from replay_service.trajectory import Message, ToolCall, Turn, fingerprint
 
 _DELEGATING_TOOL = re.compile(r"agent|task|delegate", re.IGNORECASE)
-
-
-def fingerprint(reply: Message | Turn | None) -> Hashable:
-    """What every agent sends back unchanged: the calls' ids and names, else the text."""
-    if reply is None:
-        return None
-    return tuple([(call.id, call.name) for call in reply.calls]) or reply.text.strip()
 
 
 def same_reply(sent: Message, recorded: Message) -> bool:

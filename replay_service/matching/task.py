@@ -12,14 +12,15 @@ DEFAULT_TASK_PATTERN = r"# Task:\s*(\S+)"
 # What agents add to a user's message, and what changes with the directory, the date or the host.
 _INJECTED_TAGS = (
     "system-reminder|local-command-caveat|local-command-stdout|ide_opened_file|ide_selection|environment_context"
-    "|user_instructions|INSTRUCTIONS|turn_aborted|recommended_plugins|subagent_notification|system_information"
-    "|environment_details|env|RUNTIME_INFORMATION"
+    "|user_instructions|turn_aborted|recommended_plugins|subagent_notification|system_information"
+    "|environment_details|RUNTIME_INFORMATION"
 )
 _OPENING_TAG = re.compile(f"<({_INJECTED_TAGS})>")
 _INJECTED_LINE = re.compile(  # led by a literal, so that the search can skip from line to line
-    r"\n(?:# AGENTS\.md instructions|\(?Current (?:working )?directory:|Current date(?: and time)?:|Today's date is"
+    r"\n(?:\(?Current (?:working )?directory:|Current date(?: and time)?:|Today's date is"
     r"|Attached image\(s\) from tool result:).*"
 )
+_AGENTS_FILE = "# AGENTS.md instructions"  # Codex
 _MACOS_NOTE = re.compile(r"<important>\s*You are on MacOS[^<]{0,400}</important>")  # mini-swe-agent
 _TERMINAL_STATE = "\nCurrent terminal state:"  # terminus-2 ends its prompt with a screen that names the host
 _COMPARED_CHARACTERS = 20_000
@@ -27,6 +28,8 @@ _COMPARED_CHARACTERS = 20_000
 
 def own_text(text: str) -> str:
     """A user message without what the agent injected, and without opencode's quotes."""
+    if text.startswith(_AGENTS_FILE):
+        text = text.rpartition("</INSTRUCTIONS>")[2]
     kept, position, unclosed = [], 0, set()
     for tag in _OPENING_TAG.finditer(text):
         if tag.start() < position or tag[1] in unclosed:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, PlainTextResponse, Response
@@ -13,8 +14,10 @@ from replay_service.dialects.base import InvalidRequest
 from replay_service.server import status_page
 from replay_service.server.credentials import is_authorised
 from replay_service.server.exchange import NO_RETRY, ClientGone, Exchange
-from replay_service.server.proxy import Proxy
 from replay_service.server.service import Worker
+
+if TYPE_CHECKING:
+    from replay_service.server.proxy import Proxy
 
 _OPEN_PATHS = ("/healthz", "/readyz", "/metrics")
 _OWN_PATHS = (*_OPEN_PATHS, "/", "/journal/flush")
@@ -79,7 +82,7 @@ class App(FastAPI):
         else:
             exchange.fail(404, "unknown_route", f"there is no route {method} {exchange.scope['path'][:200]}")
 
-    async def _relay(self, exchange: Exchange, proxy: Proxy) -> None:
+    async def _relay(self, exchange: Exchange, proxy: "Proxy") -> None:
         metrics, dialect = self._service.metrics, exchange.address.dialect
         exchange.pin()  # a bad one is refused before the upstream is paid
         body = await exchange.body(self._service.settings.max_body_bytes)

@@ -22,7 +22,6 @@ NO_RETRY = (b"x-should-retry", b"false")
 _ADDRESS = re.compile(r"(?:/runs/([^/]+))?(?:/instances/([^/]+))?(?:/attempts/([^/]+))?((?:/v1)*)(/.*|)", re.DOTALL)
 _BY_ROUTE = {dialect.route: dialect for dialect in DIALECTS}
 _INFLATE_STEP = 1 << 20
-_LONGEST_HEADER_VALUE = 500
 
 
 class ClientGone(Exception):
@@ -51,7 +50,7 @@ def address_of(raw_path: bytes) -> Address:
 @lru_cache(maxsize=4096)
 def header_value(text: str) -> bytes:
     """Users' text, percent-encoded where a header could not carry it."""
-    return quote(text[:_LONGEST_HEADER_VALUE], safe="!#$&'()*+,/:;=?@[]", errors="backslashreplace").encode()
+    return quote(text, safe="!#$&'()*+,/:;=?@[]", errors="backslashreplace").encode()
 
 
 class Exchange:

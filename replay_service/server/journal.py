@@ -39,7 +39,7 @@ def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secre
     commands = cue.last_reply.text if cue and cue.last_reply else ""
     return journal.Call(
         run=run and run[:_LONGEST_NAME],
-        instance=outcome.key[:_LONGEST_NAME],
+        instance=outcome.key,
         attempt=entry.attempt if entry else None,
         turn=outcome.turn,
         api=api,

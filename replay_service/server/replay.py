@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from replay_service.dialects.base import Dialect, Reply, Request, Split
+from replay_service.dialects.base import Dialect, InvalidRequest, Reply, Request, Split
 from replay_service.formats.journal import Call
 from replay_service.matching.library import Library
 from replay_service.matching.matcher import Matcher
@@ -22,17 +22,20 @@ from replay_service.server.faults import Faults
 from replay_service.server.incidents import Incident, Incidents
 from replay_service.server.journal import Journal, entry_for
 from replay_service.server.metrics import Metrics
-from replay_service.server.proxy import Proxy
 from replay_service.server.recorder import Recorder, RecordingFailed
 from replay_service.server.responses import Delivery, Player
 from replay_service.server.settings import FaultKind, Settings
 from replay_service.trajectory import Turn
+
+if TYPE_CHECKING:
+    from replay_service.server.proxy import Proxy
 
 log = logging.getLogger(__name__)
 
 Action = Literal["continue", "stop", "error", "forward"]
 
 _LARGE_BODY_BYTES = 1 << 20  # read in a thread, so that other streams' tokens go out meanwhile
+_LONGEST_MODEL = 500  # every event repeats it
 _CHARACTERS_PER_TOKEN = 4
 _FAULT_CODES = {"429": "rate_limit_exceeded", "500": "server_error", "503": "service_unavailable"}
 
@@ -58,7 +61,7 @@ class Replayer:
         metrics: Metrics,
         incidents: Incidents,
         journal: Journal | None,
-        proxy: Proxy | None,
+        proxy: "Proxy | None",
         recorder: Recorder | None,
     ) -> None:
         self._settings, self._split, self._clock = settings, split, clock
@@ -108,6 +111,8 @@ class Replayer:
 
     def _match(self, exchange: Exchange, dialect: Dialect, body: bytes, pin: Pin) -> tuple[Request, Outcome]:
         request = dialect.parse(body, exchange.headers)
+        if request.model and len(request.model) > _LONGEST_MODEL:
+            raise InvalidRequest(f"`model` must have at most {_LONGEST_MODEL} characters")
         return request, self._matcher.match(request.conversation, pin)
 
     async def _plan(self, exchange: Exchange, dialect: Dialect, body: bytes) -> _Plan:
@@ -170,7 +175,7 @@ class Replayer:
         self._incidents.add(
             Incident(time.time(), kind, reason, outcome.turn, outcome.key, pin.run or "", outcome.cause)
         )
-        fields = {"reason": reason, "instance": outcome.key[:200], "turn": outcome.turn, "run": pin.run}
+        fields = {"reason": reason, "instance": outcome.key, "turn": outcome.turn, "run": pin.run}
         log.warning(kind, extra={"fields": {**fields, "action": action, "cause": outcome.cause}})
 
     def _add_fault(self, plan: _Plan, script: Script, fault: FaultKind, turn: Turn) -> None:

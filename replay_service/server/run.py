@@ -34,7 +34,6 @@ def run(settings: Settings, announce: Callable[[Service, str], None]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(bind(settings.host, settings.port))
-        gc.disable()
         service = Service.load(settings, cleanup)
         _tune_interpreter()
         try:

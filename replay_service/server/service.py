@@ -3,21 +3,22 @@
 import logging
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from replay_service.dialects.base import Split
-from replay_service.formats.load import NOT_A_LOG, LoadReport, load
+from replay_service.formats.load import NOT_A_LOG, LoadReport, load_packed
 from replay_service.matching.library import Library
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
 from replay_service.server.incidents import Incidents
 from replay_service.server.journal import Journal, check_folder
 from replay_service.server.metrics import Metrics
-from replay_service.server.proxy import Proxy
 from replay_service.server.recorder import Recorder
 from replay_service.server.replay import Replayer
 from replay_service.server.settings import Settings
-from replay_service.server.upstream import Upstream, base_url
+
+if TYPE_CHECKING:  # imported only with an upstream: httpx is a tenth of the time to start
+    from replay_service.server.proxy import Proxy
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Service:
     def load(cls, settings: Settings, cleanup: ExitStack) -> Self:
         """Everything that can fail on a user's input fails here, before the first request."""
         if settings.upstream:
+            from replay_service.server.upstream import base_url
+
             base_url(settings.upstream)
         if settings.journal:
             check_folder(settings.journal)
@@ -53,7 +56,7 @@ class Service:
 
 def _load_library(settings: Settings) -> Library:
     report = LoadReport()
-    trajectories = load(settings.paths, report, include_errored=settings.include_errored)
+    trajectories = load_packed(settings.paths, report, settings.include_errored)
     library = Library(trajectories, settings.selection, settings.cache_bytes // 2)
     for warning in report.warnings[:_MOST_WARNINGS]:
         log.warning("%s", warning)
@@ -68,7 +71,7 @@ def _load_library(settings: Settings) -> Library:
 class Worker:
     service: Service
     replayer: Replayer | None
-    proxy: Proxy | None
+    proxy: "Proxy | None"
     journal: Journal | None
 
     @classmethod
@@ -79,6 +82,9 @@ class Worker:
             journal = Journal(settings.journal, lambda calls: metrics.count("journal_dropped", amount=calls))
             cleanup.callback(journal.close)
         if settings.upstream:
+            from replay_service.server.proxy import Proxy
+            from replay_service.server.upstream import Upstream
+
             proxy = Proxy(Upstream(settings.upstream, settings), service.recorder, clock)
             cleanup.push_async_callback(proxy.close)
         if service.library:
