@@ -55,7 +55,7 @@ def test_a_stall_holds_the_second_half_back_and_then_ends_the_reply(serve):
         clock.move_to(30)
         assert b"".join(chunks).endswith(b"[DONE]\n\n")
     wait_until(lambda: server.metric("replay_active_streams") == 0)
-    assert server.metric("replay_pacing_lag_seconds_sum") == 0
+    assert server.metric("replay_pacing_lag_seconds_sum") < 29
 
 
 def test_the_seed_fixes_which_requests_fail_and_the_rate_holds(serve):

@@ -150,7 +150,8 @@ def test_tokens_go_out_at_their_deadlines_and_never_before(serve, pace):
             clock.move_to(when)
             assert words(arrived(server, connection)) == expected
     wait_until(lambda: server.metric("replay_pacing_lag_seconds_count"))
-    assert (server.metric("replay_pacing_lag_seconds_sum"), server.metric("replay_tokens_total")) == (3, 4)
+    assert 3 <= server.metric("replay_pacing_lag_seconds_sum") < 4  # the wait to be accepted is in real time
+    assert server.metric("replay_tokens_total") == 4
 
 
 def test_a_reply_that_is_not_streamed_comes_when_its_last_token_would(serve):

@@ -5,6 +5,9 @@ import os
 import resource
 import signal
 import sys
+import time
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import anthropic
@@ -90,6 +93,19 @@ def test_every_scrape_sums_all_workers_also_after_they_were_killed(path, tmp_pat
         names = ("replay_misses_total", "replay_active_streams", "replay_trajectories")
         assert {tuple(map(service.metric, names)) for _ in range(5)} == {(25, 0, 2)}
     assert len(list(journal.read(tmp_path / "j", pytest.fail))) == 25
+
+
+@linux_only
+def test_the_wait_of_a_connection_that_was_not_yet_accepted_counts_as_lag(path):
+    with running_service(["serve", path]) as service, closing(HTTPConnection(service.url[7:], timeout=20)) as client:
+        service.process.send_signal(signal.SIGSTOP)
+        try:
+            client.request("POST", "/chat/completions", json.dumps(LONG))
+            time.sleep(0.3)
+        finally:
+            service.process.send_signal(signal.SIGCONT)
+        client.getresponse().read()
+        assert service.metric("replay_pacing_lag_seconds_sum") > 0.2
 
 
 def test_a_copy_of_the_listener_never_turns_it_blocking():

@@ -1,7 +1,11 @@
 """uvicorn's connection, with what ASGI cannot say: cut it, learn that it is gone, and write without a task."""
 
 import asyncio
+import socket
+import struct
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
@@ -16,6 +20,15 @@ _FIRST_REQUEST_SECONDS = 1.0
 _UNREAD_BODY_BYTES = 1 << 20
 
 
+def _time_unread(transport: asyncio.Transport) -> float:
+    """Seconds since the kernel last got data on this connection: Linux's `tcpi_last_data_recv`, less one tick."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError, struct.error):
+            info = transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 56)
+            return max(0.0, int(struct.unpack_from("I", info, 52)[0]) / 1000 - 0.01)
+    return 0.0
+
+
 class Connection(HttpToolsProtocol):
     send_timeout: ClassVar[float] = 60.0
 
@@ -25,6 +38,7 @@ class Connection(HttpToolsProtocol):
     _receiving = False
     _closing = False
     _idle_since = 0.0
+    _accept_wait = 0.0
     _idle_timer: asyncio.TimerHandle | None = None
     _stall_timer: asyncio.TimerHandle | None = None
     _linger_timer: asyncio.TimerHandle | None = None
@@ -74,8 +88,13 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._idle_since = self.loop.time()
+        self._idle_since, self._accept_wait = self.loop.time(), _time_unread(transport)
         self._close_if_idle()
+
+    def take_accept_wait(self) -> float:
+        """How long the first request lay in the kernel's queue, before our clock could start for it."""
+        wait, self._accept_wait = self._accept_wait, 0.0
+        return wait
 
     def _close_if_idle(self) -> None:
         """A request that never finishes arriving counts as idle too."""

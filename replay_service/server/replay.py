@@ -77,12 +77,12 @@ class Replayer:
         arrival = self._clock.now()
         plan = await self._plan(exchange, dialect, body)
         del body
-        metrics, delivery = self._metrics, Delivery(False, 0.0)
+        metrics, delivery, waited = self._metrics, Delivery(False, 0.0), exchange.connection.take_accept_wait()
         metrics.add_streams(1)
         try:
             if plan.script:
                 delivery = await self._player.send(exchange, plan.script, arrival, plan.stream, plan.headers)
-                metrics.observe("pacing_lag_seconds", delivery.lag)
+                metrics.observe("pacing_lag_seconds", waited + delivery.lag)
                 metrics.count("tokens", amount=plan.script.tokens if delivery.completed else 0)
             elif plan.error:
                 exchange.fail(*plan.error, plan.headers)
@@ -93,7 +93,8 @@ class Replayer:
             metrics.add_streams(-1)
             metrics.observe("request_duration_seconds", self._clock.now() - arrival)
             if self._journal and plan.entry:
-                plan.entry.ended, (plan.entry.completed, plan.entry.lag) = time.time(), delivery
+                plan.entry.ended, plan.entry.completed = time.time(), delivery.completed
+                plan.entry.lag = waited + delivery.lag
                 self._journal.add(plan.entry)
 
     async def count_tokens(self, exchange: Exchange) -> int:
