@@ -1,7 +1,7 @@
 import httpx
 import openai
 import pytest
-from support import ManualClock, history, result, task, text_of, wait_until
+from support import ManualClock, history, result, task, text_of, user, wait_until
 
 from replay_service.pacing.script import Pace
 
@@ -47,6 +47,7 @@ def test_a_cut_reply_raises_in_the_client(serve, caplog, route, stream):
 def test_a_stall_holds_the_second_half_back_and_then_ends_the_reply(serve):
     clock = ManualClock()
     server = serve(A, faults=(("stall", 1),), stall_seconds=30, clock=clock)
+    server.chat([user("# Task: unknown")])  # a connection's first call is dated back by real time
     with server.http.stream("POST", ROUTES[0], json={**ASK, "stream": True}) as response:
         chunks = response.iter_bytes()
         clock.move_to(29)
@@ -55,7 +56,7 @@ def test_a_stall_holds_the_second_half_back_and_then_ends_the_reply(serve):
         clock.move_to(30)
         assert b"".join(chunks).endswith(b"[DONE]\n\n")
     wait_until(lambda: server.metric("replay_active_streams") == 0)
-    assert server.metric("replay_pacing_lag_seconds_sum") < 29
+    assert server.metric("replay_pacing_lag_seconds_sum") == 0
 
 
 def test_the_seed_fixes_which_requests_fail_and_the_rate_holds(serve):

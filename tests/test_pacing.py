@@ -127,6 +127,8 @@ def raw_request(server, body, receive_buffer=None):
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.connect(("127.0.0.1", server.port))
+        # A request that came before its connection was accepted would be dated back, by real time.
+        wait_until(lambda: connection.getsockname() in [accepted.client for accepted in list(server.connections)])
         content = json.dumps(body).encode()
         connection.sendall(b"POST /chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content))
         yield connection
@@ -150,8 +152,7 @@ def test_tokens_go_out_at_their_deadlines_and_never_before(serve, pace):
             clock.move_to(when)
             assert words(arrived(server, connection)) == expected
     wait_until(lambda: server.metric("replay_pacing_lag_seconds_count"))
-    assert 3 <= server.metric("replay_pacing_lag_seconds_sum") < 4  # the wait to be accepted is in real time
-    assert server.metric("replay_tokens_total") == 4
+    assert (server.metric("replay_pacing_lag_seconds_sum"), server.metric("replay_tokens_total")) == (3, 4)
 
 
 def test_a_reply_that_is_not_streamed_comes_when_its_last_token_would(serve):

@@ -18,14 +18,17 @@ _LINGER_SECONDS = 5.0
 _FIRST_REQUEST_SECONDS = 1.0
 # uvicorn pauses reading at 64 kB, which would cost most histories two more system calls.
 _UNREAD_BODY_BYTES = 1 << 20
+_TCP_INFO = struct.Struct("=52xI72xQ")  # tcpi_last_data_recv, tcpi_bytes_received
+_KERNEL_TICK_SECONDS = 0.01
 
 
 def _time_unread(transport: asyncio.Transport) -> float:
-    """Seconds since the kernel last got data on this connection: Linux's `tcpi_last_data_recv`, less one tick."""
+    """Seconds since the kernel last got data on this connection, rounded down. Only Linux tells."""
     if sys.platform == "linux":
         with suppress(OSError, AttributeError, struct.error):
-            info = transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 56)
-            return max(0.0, int(struct.unpack_from("I", info, 52)[0]) / 1000 - 0.01)
+            info = transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            milliseconds, received = _TCP_INFO.unpack(info)
+            return max(0.0, int(milliseconds) / 1000 - _KERNEL_TICK_SECONDS) if received > 1 else 0.0  # 1: the SYN
     return 0.0
 
 
@@ -92,7 +95,7 @@ class Connection(HttpToolsProtocol):
         self._close_if_idle()
 
     def take_accept_wait(self) -> float:
-        """How long the first request lay in the kernel's queue, before our clock could start for it."""
+        """How long the first request lay in the kernel's queue. Its tokens are due from then, not from now."""
         wait, self._accept_wait = self._accept_wait, 0.0
         return wait
 

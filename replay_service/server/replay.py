@@ -74,15 +74,15 @@ class Replayer:
 
     async def answer(self, exchange: Exchange, dialect: Dialect) -> None:
         body = await exchange.body(self._settings.max_body_bytes)
-        arrival = self._clock.now()
+        arrival = self._clock.now() - exchange.connection.take_accept_wait()
         plan = await self._plan(exchange, dialect, body)
         del body
-        metrics, delivery, waited = self._metrics, Delivery(False, 0.0), exchange.connection.take_accept_wait()
+        metrics, delivery = self._metrics, Delivery(False, 0.0)
         metrics.add_streams(1)
         try:
             if plan.script:
                 delivery = await self._player.send(exchange, plan.script, arrival, plan.stream, plan.headers)
-                metrics.observe("pacing_lag_seconds", waited + delivery.lag)
+                metrics.observe("pacing_lag_seconds", delivery.lag)
                 metrics.count("tokens", amount=plan.script.tokens if delivery.completed else 0)
             elif plan.error:
                 exchange.fail(*plan.error, plan.headers)
@@ -94,7 +94,7 @@ class Replayer:
             metrics.observe("request_duration_seconds", self._clock.now() - arrival)
             if self._journal and plan.entry:
                 plan.entry.ended, plan.entry.completed = time.time(), delivery.completed
-                plan.entry.lag = waited + delivery.lag
+                plan.entry.lag = delivery.lag
                 self._journal.add(plan.entry)
 
     async def count_tokens(self, exchange: Exchange) -> int:
