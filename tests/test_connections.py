@@ -1,5 +1,6 @@
 """The parts of uvicorn's connection that we replace."""
 
+import gc
 import json
 import re
 import socket
@@ -57,3 +58,25 @@ def test_idle_connections_outlast_a_tool_run_but_not_for_ever(serve, monkeypatch
         assert b"a step 0" in until_closed(answered)  # a slow reply is not idleness
         wait_until(lambda: not server.connections)
     assert caplog.records == []
+
+
+@pytest.mark.parametrize("pace", [Pace(), Pace(0, 60)], ids=["answered", "hung up on"])
+def test_a_closed_connection_leaves_nothing_for_the_cycle_collector(serve, pace):
+    """Full collections are rare, so cycles would pile up, and then hold every stream up."""
+    server = serve(A, pace=pace)
+
+    def visit():
+        with socket.create_connection(("127.0.0.1", server.port), 20) as connection:
+            connection.sendall(request(1, stream=True))
+            connection.recv(100)
+        wait_until(lambda: not server.connections)
+
+    visit()
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(50):
+            visit()
+        assert gc.collect() < 50
+    finally:
+        gc.enable()

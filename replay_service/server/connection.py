@@ -119,11 +119,11 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
         self._receiving, self._idle_since = True, self.loop.time()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle  # with pipelining, `self.cycle` is already a later request's
+        cycle.scope[SCOPE_KEY] = self  # type: ignore[literal-required]
         if self._closing:
             cycle.keep_alive = False
         super()._start_asgi_task(cycle, app)

@@ -60,7 +60,7 @@ class Exchange:
         self.scope, self.receive, self.send = scope, receive, send
         self.address = address_of(scope["raw_path"])
         self.headers: dict[str, str] = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
-        self.connection: Connection = scope[SCOPE_KEY]
+        self.connection: Connection = scope.pop(SCOPE_KEY)  # left in, it would be a reference cycle
 
     @property
     def dialect(self) -> Dialect:
