@@ -19,10 +19,12 @@ app.command("serve")(serving.serve)
 app.command("record")(serving.record)
 app.command("import")(recordings.import_logs)
 app.command("inspect")(recordings.inspect)
-app.command("sweep", cls=experiments.TakesCommand)(experiments.sweep)
-app.command("report")(reporting.report)
+app.command("sweep", cls=experiments.TakesCommand, short_help="Run an agent on every task at several concurrencies.")(
+    experiments.sweep
+)
+app.command("report", short_help="Show the figures of a sweep or a journal.")(reporting.report)
 app.command("rescore")(reporting.rescore)
-app.command("bench")(bench.bench)
+app.command("bench", short_help="Time an endpoint with recorded agents' requests.")(bench.bench)
 
 
 def main() -> None:

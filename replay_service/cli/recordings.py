@@ -66,7 +66,10 @@ def inspect(
     include_errored: options.IncludeErrored = False,
     skip_damaged: SkipDamaged = False,
 ) -> None:
-    """Tell whether logs will replay: ids, usage, rebuilt turns, and whether each call extends the one before."""
+    """Tell whether logs will replay.
+
+    It checks ids, usage, rebuilt turns, and whether each call extends the one before.
+    """
     report = LoadReport()
     trajectories = load(paths, report, include_errored=include_errored, skip_damaged=skip_damaged)
     with Library(trajectories, Selection(task or (), exclude_task or (), task_pattern)) as library:

@@ -11,7 +11,7 @@ from replay_service.formats.load import LoadReport, load
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 EXPECTED = SHARED / "corpus" / "expected.json"
-pytestmark = pytest.mark.skipif(not EXPECTED.exists(), reason="the sample logs in ../shared are not on this machine")
+pytestmark = pytest.mark.skipif(not EXPECTED.exists(), reason="the sample logs are not here")
 
 COUNTS = json.loads(EXPECTED.read_bytes())["files"] if EXPECTED.exists() else {}
 CAPTURED_LOGS = sorted(SHARED.glob("captures/*/*/log")) + sorted(SHARED.glob("captures/pi/*/log/session.jsonl"))
