@@ -96,20 +96,26 @@ def test_every_scrape_sums_all_workers_also_after_they_were_killed(path, tmp_pat
 
 
 @linux_only
-@pytest.mark.parametrize("sent_meanwhile", [True, False])
+@pytest.mark.parametrize("sent_meanwhile", ["the call", "nothing", "another request"])
 def test_a_request_that_waited_to_be_accepted_is_dated_from_its_arrival(path, sent_meanwhile):
     with running_service(["serve", path]) as service, closing(HTTPConnection(service.url[7:], timeout=20)) as client:
         service.process.send_signal(signal.SIGSTOP)
         try:
-            client.request("POST", "/chat/completions", json.dumps(LONG)) if sent_meanwhile else client.connect()
+            client.connect()
+            if sent_meanwhile == "the call":
+                client.request("POST", "/chat/completions", json.dumps(LONG))
+            elif sent_meanwhile == "another request":
+                client.request("GET", "/v1/models")
             time.sleep(1)
         finally:
             service.process.send_signal(signal.SIGCONT)
-        if not sent_meanwhile:
+        if sent_meanwhile == "another request":
+            client.getresponse().read()
+        if sent_meanwhile != "the call":
             get(service, "/healthz")  # by its reply, ours has been accepted
             client.request("POST", "/chat/completions", json.dumps(LONG))
         client.getresponse().read()
-        assert (service.metric("replay_pacing_lag_seconds_sum") > 0.9) == sent_meanwhile
+        assert (service.metric("replay_pacing_lag_seconds_sum") > 0.9) == (sent_meanwhile == "the call")
 
 
 def test_a_copy_of_the_listener_never_turns_it_blocking():

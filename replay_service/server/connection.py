@@ -37,11 +37,11 @@ class Connection(HttpToolsProtocol):
 
     on_lost: Callable[[], object] | None = None
     lost = False
+    accept_wait = 0.0  # how long this request, if it is the first, lay in the kernel's queue
     _answering: RequestResponseCycle
     _receiving = False
     _closing = False
     _idle_since = 0.0
-    _accept_wait = 0.0
     _idle_timer: asyncio.TimerHandle | None = None
     _stall_timer: asyncio.TimerHandle | None = None
     _linger_timer: asyncio.TimerHandle | None = None
@@ -91,13 +91,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._idle_since, self._accept_wait = self.loop.time(), _time_unread(transport)
+        self._idle_since, self.accept_wait = self.loop.time(), _time_unread(transport)
         self._close_if_idle()
-
-    def take_accept_wait(self) -> float:
-        """How long the first request lay in the kernel's queue. Its tokens are due from then, not from now."""
-        wait, self._accept_wait = self._accept_wait, 0.0
-        return wait
 
     def _close_if_idle(self) -> None:
         """A request that never finishes arriving counts as idle too."""
@@ -147,6 +142,7 @@ class Connection(HttpToolsProtocol):
             self._linger_timer.cancel()
 
     def on_response_complete(self) -> None:
+        self.accept_wait = 0.0
         if self.pipeline:
             super().on_response_complete()
         else:  # as uvicorn does, but without a new timer for each request

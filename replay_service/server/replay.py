@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,15 +24,13 @@ from replay_service.server.journal import Journal, entry_for
 from replay_service.server.metrics import Metrics
 from replay_service.server.recorder import Recorder, RecordingFailed
 from replay_service.server.responses import Delivery, Player
-from replay_service.server.settings import FaultKind, Settings
+from replay_service.server.settings import DivergencePolicy, FaultKind, Settings
 from replay_service.trajectory import Turn
 
 if TYPE_CHECKING:
     from replay_service.server.proxy import Proxy
 
 log = logging.getLogger(__name__)
-
-Action = Literal["continue", "stop", "error", "forward"]
 
 _LARGE_BODY_BYTES = 1 << 20  # read in a thread, so that other streams' tokens go out meanwhile
 _LONGEST_MODEL = 500  # every event repeats it
@@ -74,7 +72,7 @@ class Replayer:
 
     async def answer(self, exchange: Exchange, dialect: Dialect) -> None:
         body = await exchange.body(self._settings.max_body_bytes)
-        arrival = self._clock.now() - exchange.connection.take_accept_wait()
+        arrival = self._clock.now() - exchange.connection.accept_wait
         plan = await self._plan(exchange, dialect, body)
         del body
         metrics, delivery = self._metrics, Delivery(False, 0.0)
@@ -158,7 +156,7 @@ class Replayer:
                 self._record(plan, self._recorder, exchange, dialect, body, reply)
         return plan
 
-    def _action(self, outcome: Outcome) -> Action:
+    def _action(self, outcome: Outcome) -> DivergencePolicy:
         settings = self._settings
         if outcome.miss:
             return "forward" if outcome.left_recording and settings.forwards else settings.on_miss
@@ -170,7 +168,7 @@ class Replayer:
             return "stop"
         return settings.on_divergence
 
-    def _report(self, outcome: Outcome, pin: Pin, action: Action) -> None:
+    def _report(self, outcome: Outcome, pin: Pin, action: DivergencePolicy) -> None:
         kind, reason = ("miss", outcome.miss) if outcome.miss else ("divergence", str(outcome.divergence))
         self._metrics.count("misses" if outcome.miss else "divergences", reason)
         self._incidents.add(
