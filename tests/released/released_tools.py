@@ -1,0 +1,50 @@
+"""Copies and compares what a release stored. The folders beside this file are never regenerated."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+
+
+def unpack(release, folder):
+    """A copy to work in, with this machine's paths in place of the placeholders."""
+    copy = shutil.copytree(release, folder.resolve() / release.name)
+    for path in copy.rglob("*.json"):
+        data = path.read_bytes()
+        for placeholder, value in (b"@ROOT@", copy), (b"@PYTHON@", sys.executable):
+            data = data.replace(placeholder, json.dumps(str(value))[1:-1].encode())
+        path.write_bytes(data)
+    for name in (copy / "empty-folders.txt").read_text().split():  # git does not keep them
+        (copy / name).mkdir(parents=True, exist_ok=True)
+    return copy
+
+
+def read(path):
+    return json.loads(path.read_bytes())
+
+
+def losses(old, new, where="$"):
+    """What `new` lacks or has changed. It may have more keys. Wording may change, and so may the version written."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        found = [f"{where}.{key} is gone" for key in old if key not in new]
+        for key in (key for key in old if key in new):
+            if key in ("notes", "cause", "version"):
+                found += losses(bool(old[key]), bool(new[key]), f"{where}.{key}")
+            else:
+                found += losses(old[key], new[key], f"{where}.{key}")
+        return found
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [loss for n, pair in enumerate(zip(old, new, strict=True)) for loss in losses(*pair, f"{where}[{n}]")]
+    return [] if old == new else [f"{where} was {old!r}, and is {new!r}"]
+
+
+def keys_of(value, path=""):
+    """The path to every key, as in `levels[].accuracy`."""
+    if isinstance(value, list):
+        return {key for item in value for key in keys_of(item, f"{path}[]")}
+    if isinstance(value, dict):
+        paths = {name: f"{path}.{name}".removeprefix(".") for name in value}
+        return {*paths.values(), *(key for name in value for key in keys_of(value[name], paths[name]))}
+    return set()

@@ -1,0 +1,221 @@
+"""A program written against a release keeps working: no name in its `surface.json` goes. New ones may come."""
+
+import inspect
+import json
+import re
+import sys
+
+import httpx
+import pytest
+import typer
+from public_surface import listening, post, rows, run
+from released_tools import keys_of, losses, read
+
+from replay_service import testing
+from replay_service.cli import app
+
+KEY = "released-key"
+TASK = {"model": "scripted", "messages": [{"role": "user", "content": "# Task: build-1"}], "input": "# Task: build-1"}
+UNMARKED = {"model": "scripted", "messages": [{"role": "user", "content": "Hello"}]}
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def surface(release):
+    return read(release / "surface.json")
+
+
+@pytest.fixture(scope="module")
+def service(stored):
+    """Set up through variables, to show that they are read and not only declared."""
+    journal, log = stored / "new-journal", stored / "service.log"
+    variables = {"REPLAY_PATHS": stored / "imported.jsonl", "REPLAY_API_KEY": KEY, "REPLAY_JOURNAL": journal}
+    with log.open("wb") as stderr, listening("serve", stderr=stderr, **variables) as client:
+        client.headers["authorization"], client.journal, client.log = f"Bearer {KEY}", journal, log
+        yield client
+
+
+def gone(old, new):
+    return sorted(set(old) - set(new))
+
+
+def commands():
+    """Each command's arguments in order, and its options under each of their names."""
+
+    def described(command, parameter):
+        usage, _ = parameter.get_help_record(typer.Context(command)) or ("", "")
+        choices = re.search(r"[\w-]+(\|[\w-]+)+", usage)
+        variables = parameter.envvar or []
+        return {
+            "flag": bool(getattr(parameter, "is_flag", False)),
+            "repeatable": parameter.multiple or parameter.nargs == -1,
+            "required": parameter.required,
+            "choices": choices[0].split("|") if choices else [],
+            "variables": [variables] if isinstance(variables, str) else list(variables),
+        }
+
+    return {
+        name: {
+            alias if alias.startswith("-") else f"argument {number}": described(command, parameter)
+            for number, parameter in enumerate(sorted(command.params, key=lambda p: p.param_type_name != "argument"))
+            for alias in [*parameter.opts, *parameter.secondary_opts]
+        }
+        for name, command in typer.main.get_command(app).commands.items()
+    }
+
+
+def series_in(exposition):
+    """The types, and each series with one label at a time: a later release may add labels."""
+    found = set(re.findall(r"^# TYPE (\w+ \w+)$", exposition, re.MULTILINE))
+    for name, labels in re.findall(r"^(\w+)(?:\{(.*)\})? ", exposition, re.MULTILINE):
+        found |= {name, *(f"{name} {label}={value}" for label, value in re.findall(r'(\w+)="(.*?)"', labels))}
+    return found
+
+
+def test_commands_options_and_their_variables(surface):
+    now = commands()
+    assert gone(surface["commands"], now) == []
+    for command, parameters in surface["commands"].items():
+        assert gone(parameters, now[command]) == [], command
+        for name, new in now[command].items():
+            old = parameters.get(name, {})
+            assert old.get("required") or not new["required"], (command, name)
+            if name in parameters:
+                assert old.get("flag", False) == new["flag"], (command, name)
+                assert new["repeatable"] or not old.get("repeatable"), (command, name)
+                assert gone(old.get("variables", []), new["variables"]) == [], (command, name)
+                assert gone(old.get("choices", []), new["choices"]) == [], (command, name)
+
+
+def test_the_values_of_fail_on(surface, stored):
+    conditions = ",".join(surface["values"]["--fail-on"])
+    assert json.loads(run("report", stored / "sweep-finished", "--json", "--fail-on", conditions, status=1))["levels"]
+
+
+def test_routes(surface, service):
+    routes = surface["routes"]
+    under_prefixes = [
+        route.replace(" ", f" {prefix}{version}")
+        for route in routes["api"]
+        for prefix in routes["prefixes"]
+        for version in ("", "/v1")
+    ]
+    for route in [*routes["open"], *routes["behind_the_key"], *under_prefixes]:
+        method, path = route.format(run="nightly", id="build-1", n=0).split()
+        assert service.request(method, path, json=TASK if method == "POST" else None).is_success, route
+        keyless = service.request(method, path, headers={"authorization": ""})
+        assert keyless.status_code == (200 if route in routes["open"] else 401), route
+    assert service.get("/v1/responses", headers={"connection": "upgrade", "upgrade": "websocket"}).status_code == 426
+
+
+def test_prefixes_and_request_headers_pick_the_recording_and_name_the_run(surface, service):
+    names = surface["request_headers"]
+    for attempt in 0, 1:
+        pins = {names["run"]: f"header-{attempt}", names["instance"]: "build-1", names["attempt"]: str(attempt)}
+        service.post(CHAT, json=UNMARKED, headers=pins)
+        prefix = surface["routes"]["prefixes"][-1].format(run=f"prefix-{attempt}", id="build-1", n=attempt)
+        service.post(prefix + CHAT, json=UNMARKED)
+    service.post("/journal/flush")
+    calls = [line["call"] for path in service.journal.iterdir() for line in rows(path) if "call" in line]
+    expected = [(f"{way}-{attempt}", "build-1", attempt) for way in ("header", "prefix") for attempt in (0, 1)]
+    assert gone(expected, [(call["run"], call["instance"], call["attempt"]) for call in calls]) == []
+    for name, value in names["key"].items():
+        assert service.get("/v1/models", headers={"authorization": "", name: value.format(key=KEY)}).is_success
+
+
+def test_reply_headers(surface, service):
+    replies = {
+        "hit": service.post(CHAT, json=TASK),
+        "stream": service.post(CHAT, json={**TASK, "stream": True}),
+        "miss": service.post(CHAT, json=UNMARKED),
+        "401": service.get("/", headers={"authorization": ""}),
+    }
+    for kind, reply in replies.items():
+        assert gone(surface["reply_headers"][kind], reply.headers) == [], kind
+
+
+def test_the_errors_of_a_miss(surface, service):
+    for path, expected in surface["miss_errors"].items():
+        reply = service.post(path, json={**UNMARKED, "input": "Hello"})
+        assert gone(expected["keys"], keys_of(reply.json())) == [], path
+        assert losses(expected["values"], {"status": reply.status_code, **reply.json()}) == [], path
+
+
+def test_metrics(surface, service):
+    assert gone(surface["metrics"], series_in(service.get("/metrics").text)) == []
+
+
+def test_the_keys_of_log_lines_journal_lines_and_other_routes(surface, stored, service):
+    for call in rows(stored / "expected/journal-calls.jsonl"):
+        post(service, call)
+    service.post("/journal/flush")
+    found = {
+        "ready": service.ready,
+        **{event: [line for line in rows(service.log) if line["message"] == event] for event in ("miss", "divergence")},
+        "journal": [line for path in service.journal.iterdir() for line in rows(path)],
+        "models": service.get("/v1/models").json(),
+        "count_tokens": service.post("/v1/messages/count_tokens", json=TASK).json(),
+    }
+    assert service.ready["message"] == "ready"
+    for name, value in found.items():
+        assert gone(surface["json"][name], keys_of(value)) == [], name
+
+
+def test_the_keys_of_inspect_report_and_rescore(surface, printed, rescored):
+    found = {
+        "inspect": printed("inspect", "imported.jsonl"),
+        "report": printed("report", "sweep-finished"),
+        "rescore": read(rescored / "summary.json"),
+        "scores": rows(rescored / "scores.jsonl"),
+    }
+    for name, value in found.items():
+        assert gone(surface["json"][name], keys_of(value)) == [], name
+
+
+def test_the_keys_of_bench(surface, stored, service):
+    options = "--task", "build-1", "--warmups", "0", "--runs", "1", "--inter-turn-gap", "const:0s", "--json"
+    found = json.loads(
+        run("bench", stored / "imported.jsonl", "--url", f"{service.ready['url']}/v1", "--api-key", KEY, *options)
+    )
+    assert gone(surface["json"]["bench"], keys_of(found)) == []
+    before = read(stored / "bench.json")
+    assert (found["format"], found["as_recorded"]) == (before["format"], before["as_recorded"])
+
+
+@pytest.mark.parametrize("mode", ["trial", "job"])
+def test_the_variables_that_a_sweep_gives(surface, stored, tmp_path, monkeypatch, mode):
+    expected = surface["sweep_variables"]
+    for name in {name for names in expected.values() for name in names}:
+        monkeypatch.delenv(name, raising=False)
+    (tmp_path / "names.py").write_text("import os, sys\nopen(sys.argv[1], 'w').write(' '.join(os.environ))\n")
+    options = ["--job"] if mode == "job" else ["--verify", f"'{sys.executable}' names.py verifier"]
+    command = sys.executable, "names.py", mode
+    run("sweep", stored / "imported.jsonl", "--task", "lint-2", "-o", "out", *options, "--", *command, cwd=tmp_path)
+    for name in [mode] if mode == "job" else [mode, "verifier"]:
+        assert gone(expected[name], (tmp_path / name).read_text().split()) == [], name
+
+
+def test_the_testing_module(surface):
+    expected = surface["testing"]
+    assert gone(expected["names"], dir(testing)) == []
+    parameters = inspect.signature(testing.replaying).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    assert losses(expected["replaying"], defaults) == []
+    assert {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} <= {p.kind for p in parameters}
+
+
+def test_the_fixture_and_the_values_of_fault(surface, stored, request):
+    expected = surface["testing"]
+    faults = [f"{kind}={int(kind == '429')}" for kind in surface["values"]["--fault"]]
+    start = request.getfixturevalue(expected["fixture"])
+    replay = start(stored / "imported.jsonl", fail_on_miss=False, api_key=KEY, fault=faults, inter_token_time=1)
+    assert isinstance(replay, testing.Replay)
+    assert gone(expected["Replay"], dir(replay)) == []
+    assert gone(expected["environment"], replay.environment) == []
+    assert (replay.base_url, replay.api_key) == (f"{replay.url}/v1", KEY)
+    with httpx.Client(base_url=replay.url, headers={"x-api-key": KEY}, trust_env=False) as client:
+        fault, miss = client.post(CHAT, json=TASK), client.post(CHAT, json=UNMARKED)
+    assert (fault.status_code, fault.headers["x-replay-outcome"], miss.status_code) == (429, "fault", 404)
+    assert gone(surface["reply_headers"]["429"], fault.headers) == []
+    assert (replay.calls, replay.misses, replay.divergences) == (2, 1, 0)
+    replay.check()
