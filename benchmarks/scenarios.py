@@ -11,7 +11,7 @@ import httpx
 from rig import GAP_MS, OURS, SERVICE, Rig, Server, result_of, started
 from workload import store_row, words
 
-from replay_service.experiments.service_process import metric_in
+from replay_service.process.service import metric_in
 
 PEERS = ("benchmaker", "aimock")
 SECONDS = 6

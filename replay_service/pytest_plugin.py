@@ -34,18 +34,16 @@ def replay(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Replay"]]:
             raise
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)  # pytest 7 may come with a pluggy that has no `wrapper`
+def pytest_runtest_makereport(item: pytest.Item, call: "pytest.CallInfo[None]") -> Generator[None, Any, None]:
     """Checked in the fixture's teardown alone, a test with a miss would be reported as passed, plus an error."""
-    __tracebackhide__ = True
-    try:
-        yield
-    except Exception as error:
-        if problem := _problem(item):
-            error.add_note(problem)
-        raise
-    if problem := _problem(item):
-        pytest.fail(problem, pytrace=False)
+    if call.when == "call" and (call.excinfo is None or isinstance(call.excinfo.value, Exception)):
+        problem = _problem(item)
+        if problem and call.excinfo:
+            call.excinfo.value.add_note(problem)
+        elif problem:
+            call.excinfo = pytest.CallInfo.from_call(lambda: pytest.fail(problem, pytrace=False), "call").excinfo
+    yield
 
 
 def _problem(item: pytest.Item) -> str | None:

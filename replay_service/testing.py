@@ -1,4 +1,4 @@
-"""Replays recordings in a test, and fails it on a miss. This is the package's only public Python API."""
+"""Replays recordings in a test, and fails it on a miss."""
 
 import json
 import os
@@ -7,7 +7,9 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from replay_service.experiments.service_process import ServiceProcess, running_service
+from replay_service.process.environment import pointing_at
+from replay_service.process.service import ServiceProcess, running_service
+from replay_service.settings import OPTIONS, as_arguments
 
 __all__ = ["Replay", "replaying"]
 
@@ -26,11 +28,7 @@ class Replay:
     @property
     def environment(self) -> dict[str, str]:
         """The variables that point an agent here."""
-        return {
-            **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], self.base_url),
-            "ANTHROPIC_BASE_URL": self.url,
-            **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], self.api_key),
-        }
+        return pointing_at(self.url, self.api_key)
 
     @property
     def calls(self) -> int:
@@ -77,8 +75,9 @@ def replaying(
     `options` are those of `serve`: `inter_token_time=5`, `validate_observations=True`, `task=["django*"]`.
     """
     __tracebackhide__ = True
-    keys = {"REPLAY_API_KEY": api_key, "REPLAY_UPSTREAM_API_KEY": options.pop("upstream_api_key", None)}
-    arguments = ["serve", *_flags({"shutdown_grace": 0, **options, "log_format": "json"}), "--", *paths]
+    options["api_key"] = api_key
+    keys = {declared.variable: options.pop(name, None) for name, declared in OPTIONS.items() if declared.option.secret}
+    arguments = ["serve", *as_arguments({"shutdown_grace": 0, **options, "log_format": "json"}), "--", *paths]
     checks = [("miss", "misses", fail_on_miss), ("divergence", "divergences", fail_on_divergence)]
     with running_service(arguments, {name: str(key) for name, key in keys.items() if key}, guarded=True) as service:
         replay = Replay(service, api_key or "replay", {event: plural for event, plural, wanted in checks if wanted})
@@ -91,11 +90,3 @@ def replaying(
                 error.add_note(str(cause))
             raise
         replay.check()
-
-
-def _flags(options: Mapping[str, object]) -> Iterator[str]:
-    for name, value in options.items():
-        flag = "--" + name.replace("_", "-")
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if item is not None and item is not False:
-                yield flag if item is True else f"{flag}={item}"

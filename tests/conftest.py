@@ -3,13 +3,23 @@ from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
-from support import serving, store
+from support import HAS_DIRECT, TRANSPORT, serving, store
 
 # LiteLLM fetches these two when it is imported.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", params=["direct", "asgi"])
+def transport(request):
+    """Runs a module's tests once on each transport."""
+    if request.param == "direct" and not HAS_DIRECT:
+        pytest.skip("the direct transport does not know this uvicorn")
+    TRANSPORT["direct"] = request.param == "direct"
+    yield request.param
+    TRANSPORT["direct"] = True
 
 
 @pytest.fixture

@@ -11,19 +11,20 @@ import httpx
 import pytest
 
 from replay_service.dialects.chat import write_message
-from replay_service.experiments.service_process import metric_in
-from replay_service.formats import native
-from replay_service.formats.history import Transcript
-from replay_service.server.lifecycle import BACKLOG, WorkerServer
+from replay_service.files import recording
+from replay_service.files.history import Transcript
+from replay_service.process.service import metric_in
+from replay_service.server.lifecycle import BACKLOG, WorkerServer, uses_direct_transport
 from replay_service.server.run import bind
 from replay_service.server.service import Service
-from replay_service.server.settings import Settings
+from replay_service.settings import Settings
 from replay_service.trajectory import Message, Text, ToolCall, Trajectory, Turn, Usage
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 DEMO = ROOT / "trajectories/demo.jsonl"
 needs_captures = pytest.mark.skipif(not (SHARED / "captures").is_dir(), reason="the captured traffic is not here")
+HAS_DIRECT = uses_direct_transport()
 BASH = {"name": "bash", "description": "Run a command.", "parameters": {"type": "object"}}
 
 
@@ -67,7 +68,7 @@ def chat_body(messages, **fields):
 
 
 def store(path, *trajectories):
-    native.write(path, trajectories)
+    recording.write(path, trajectories)
     return path
 
 
@@ -127,13 +128,16 @@ class Served:
         return metric_in(self.http.get("/metrics").text, name, **labels)
 
 
+TRANSPORT = {"direct": True}  # see the `transport` fixture
+
+
 @contextmanager
 def serving(*paths, clock=None, **settings):
     with ExitStack() as cleanup:
         service = Service.load(Settings(paths=paths, **{"shutdown_grace": 0, **settings}), cleanup)
         listener = cleanup.enter_context(bind("127.0.0.1", 0))
         listener.listen(BACKLOG)
-        port, server = listener.getsockname()[1], WorkerServer(service, clock)
+        port, server = listener.getsockname()[1], WorkerServer(service, TRANSPORT["direct"] and HAS_DIRECT, clock)
         thread = threading.Thread(target=server.run_on, args=(listener,))
         thread.start()
         try:

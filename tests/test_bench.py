@@ -17,9 +17,9 @@ from replay_service.errors import UserError
 from replay_service.experiments.bench.call import Sample, read_stream
 from replay_service.experiments.bench.gaps import parse_gap
 from replay_service.experiments.bench.results import is_saturated, times_of
-from replay_service.experiments.bench.runner import Bench, Capacity, Plan, endpoint
+from replay_service.experiments.bench.runner import Bench, BenchPlan, Capacity, endpoint
 from replay_service.experiments.bench.sessions import sessions_of
-from replay_service.matching.library import Library
+from replay_service.library.index import Library
 from replay_service.pacing import script
 from replay_service.pacing.pieces import split_builtin
 from replay_service.trajectory import Timing, Usage
@@ -34,7 +34,9 @@ def sessions(*trajectories, max_trajectories=None, max_turns=None):
 
 def bench(played, now=None, **plan):
     clock = {"now": now} if now else {}
-    return uvloop.run(Bench(Plan(**{"warmups": 0, "runs": 1, **plan}), played, lambda *_: lambda: None, **clock).run())
+    return uvloop.run(
+        Bench(BenchPlan(**{"warmups": 0, "runs": 1, **plan}), played, lambda *_: lambda: None, **clock).run()
+    )
 
 
 def test_a_stream_at_20_ms_a_token_is_measured_at_that_pace():

@@ -4,7 +4,7 @@ import json
 
 from support import result, serving, store, text_of, turn, user
 
-from replay_service.formats.load import LoadReport, load, load_packed
+from replay_service.library.load import LoadReport, load, load_packed
 from replay_service.trajectory import Usage, fingerprint
 
 CALLS = [{"name": "bash", "arguments": {"command": "é"}}, {"id": "own", "name": "bash", "arguments": "{ }"}]

@@ -11,8 +11,8 @@ import pytest
 from support import SHARED, needs_captures, serving
 from upstreams import SSE, Answer, mock_upstream
 
-from replay_service.experiments.service_process import running_service
-from replay_service.formats.load import LoadReport, load
+from replay_service.library.load import LoadReport, load
+from replay_service.process.service import running_service
 
 pytestmark = needs_captures
 CAPTURES = SHARED / "captures"

@@ -12,7 +12,7 @@ import pytest
 from support import DEMO, events_of, store, task, trajectory, turn, user
 
 from replay_service.cli import main
-from replay_service.formats.load import LoadReport, load
+from replay_service.library.load import LoadReport, load
 from replay_service.server import logs
 
 

@@ -1,4 +1,4 @@
-"""The parts of uvicorn's connection that we replace."""
+"""Raw connections: pipelining, idleness and hang-ups."""
 
 import gc
 import json
@@ -8,9 +8,9 @@ import socket
 import pytest
 from support import chat_body, history, task, wait_until
 
-from replay_service.pacing.script import Pace
 from replay_service.server import lifecycle
 
+pytestmark = pytest.mark.usefixtures("transport")
 A = task("a")
 
 
@@ -23,9 +23,9 @@ def until_closed(connection):
     return b"".join(iter(lambda: connection.recv(65536), b""))
 
 
-@pytest.mark.parametrize("pace", [Pace(), Pace(0, 1e-4)], ids=["at once", "paced"])
+@pytest.mark.parametrize("pace", [0, 0.1], ids=["at once", "paced"])
 def test_pipelined_requests_are_answered_in_order(serve, pace):
-    with socket.create_connection(("127.0.0.1", serve(A, pace=pace).port), 20) as connection:
+    with socket.create_connection(("127.0.0.1", serve(A, inter_token_time=pace).port), 20) as connection:
         connection.sendall(request(0, stream=True) + request(1) + request(2, b"Connection: close\r\n"))
         assert re.findall(rb"x-replay-turn: (\d)", until_closed(connection)) == [b"0", b"1", b"2"]
 
@@ -45,10 +45,10 @@ def test_a_head_request_gets_no_body(serve):
         assert until_closed(connection).endswith(b"\r\n\r\n")
 
 
-def test_idle_connections_outlast_a_tool_run_but_not_for_ever(serve, monkeypatch, caplog):
+def test_idle_connections_outlast_a_tool_run_but_not_for_ever(serve, monkeypatch, caplog, transport):
     assert lifecycle.KEEP_ALIVE_SECONDS > 90
     monkeypatch.setattr(lifecycle, "KEEP_ALIVE_SECONDS", 0.2)
-    server = serve(A, pace=Pace(first_token=0.5))
+    server = serve(A, time_to_first_token=500)
     with (
         socket.create_connection(("127.0.0.1", server.port), 20) as answered,
         socket.create_connection(("127.0.0.1", server.port), 20) as unfinished,
@@ -56,14 +56,18 @@ def test_idle_connections_outlast_a_tool_run_but_not_for_ever(serve, monkeypatch
         answered.sendall(request(0))
         unfinished.sendall(request(0)[:-5])
         assert b"a step 0" in until_closed(answered)  # a slow reply is not idleness
+        if transport == "asgi":  # uvicorn's own connection waits for the rest of a request for ever
+            unfinished.close()
         wait_until(lambda: not server.connections)
     assert caplog.records == []
 
 
-@pytest.mark.parametrize("pace", [Pace(), Pace(0, 60)], ids=["answered", "hung up on"])
-def test_a_closed_connection_leaves_nothing_for_the_cycle_collector(serve, pace):
+@pytest.mark.parametrize("pace", [0, 60_000], ids=["answered", "hung up on"])
+def test_a_closed_connection_leaves_nothing_for_the_cycle_collector(serve, pace, transport):
     """Full collections are rare, so cycles would pile up, and then hold every stream up."""
-    server = serve(A, pace=pace)
+    if transport == "asgi":
+        pytest.skip("anyio's task groups make cycles, so with this transport collections are not put off")
+    server = serve(A, inter_token_time=pace)
 
     def visit():
         with socket.create_connection(("127.0.0.1", server.port), 20) as connection:

@@ -3,8 +3,7 @@ import openai
 import pytest
 from support import ManualClock, history, result, task, text_of, user, wait_until
 
-from replay_service.pacing.script import Pace
-
+pytestmark = pytest.mark.usefixtures("transport")
 A = task("a")
 ASK = {"model": "m", "messages": [{"role": "user", "content": "# Task: a"}], "input": "# Task: a"}
 ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
@@ -19,7 +18,7 @@ ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
     ],
 )
 def test_an_error_has_its_apis_shape_and_is_no_miss(serve, kind, types):
-    server = serve(A, faults=((kind, 1),))
+    server = serve(A, fault=[f"{kind}=1"])
     responses = [server.http.post(route, json=ASK) for route in ROUTES]
     assert [response.json()["error"]["type"] for response in responses] == types
     for response in responses:
@@ -32,7 +31,7 @@ def test_an_error_has_its_apis_shape_and_is_no_miss(serve, kind, types):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_cut_reply_raises_in_the_client(serve, caplog, route, stream):
-    server, received = serve(A, faults=(("cut", 1),)), b""
+    server, received = serve(A, fault=["cut=1"]), b""
     with (
         pytest.raises(httpx.RemoteProtocolError),
         server.http.stream("POST", route, json={**ASK, "stream": stream}) as r,
@@ -46,7 +45,7 @@ def test_a_cut_reply_raises_in_the_client(serve, caplog, route, stream):
 
 def test_a_stall_holds_the_second_half_back_and_then_ends_the_reply(serve):
     clock = ManualClock()
-    server = serve(A, faults=(("stall", 1),), stall_seconds=30, clock=clock)
+    server = serve(A, fault=["stall=1"], stall_time=30_000, clock=clock)
     server.chat([user("# Task: unknown")])  # a connection's first call is dated back by real time
     with server.http.stream("POST", ROUTES[0], json={**ASK, "stream": True}) as response:
         chunks = response.iter_bytes()
@@ -61,7 +60,7 @@ def test_a_stall_holds_the_second_half_back_and_then_ends_the_reply(serve):
 
 def test_the_seed_fixes_which_requests_fail_and_the_rate_holds(serve):
     def statuses(seed):
-        server = serve(A, faults=(("429", 0.1), ("503", 0.2)), pace=Pace(seed=seed))
+        server = serve(A, fault=["429=0.1", "503=0.2"], seed=seed)
         return [server.chat(history(A, 0)).status_code for _ in range(300)]
 
     first = statuses(1)
@@ -70,7 +69,7 @@ def test_the_seed_fixes_which_requests_fail_and_the_rate_holds(serve):
 
 
 def test_retries_end_at_the_recorded_reply_and_only_answered_ones_count_as_divergences(serve):
-    server = serve(A, faults=(("500", 0.8),))
+    server = serve(A, fault=["500=0.8"])
     request = [*history(A, 1)[:-1], result("call_a_0", "returncode: 3")]
     answered = [text_of(r) for r in (server.chat(request) for _ in range(50)) if r.status_code == 200]
     assert set(answered) == {"a step 1"}
@@ -79,7 +78,7 @@ def test_retries_end_at_the_recorded_reply_and_only_answered_ones_count_as_diver
 
 
 def test_the_sdk_raises_on_a_cut_stream(serve):
-    with openai.OpenAI(base_url=serve(A, faults=(("cut", 1),)).url, api_key="x") as client:
+    with openai.OpenAI(base_url=serve(A, fault=["cut=1"]).url, api_key="x") as client:
         stream = client.chat.completions.create(model="m", messages=ASK["messages"], stream=True)
         with pytest.raises(Exception, match=r"incomplete chunked read|Connection error"):
             list(stream)

@@ -4,6 +4,7 @@ import pytest
 from support import history, result, serving, task, text_of, turn, user
 from upstreams import answer_with, mock_upstream
 
+pytestmark = pytest.mark.usefixtures("transport")
 A = task("a", 4)
 FAILED = [*history(A, 1)[:-1], result("call_a_0", "returncode: 3")]
 

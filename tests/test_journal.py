@@ -3,9 +3,10 @@ from support import history, result, task, user
 
 from replay_service.errors import UserError
 from replay_service.experiments.calls import Trace
-from replay_service.formats import journal
+from replay_service.files import journal
 from replay_service.server import journal as writer
 
+pytestmark = pytest.mark.usefixtures("transport")
 A = task("a")
 
 
@@ -52,7 +53,9 @@ def test_a_full_queue_drops_calls_and_says_so(tmp_path, monkeypatch):
     dropped, warnings = [], []
     slow = writer.Journal(tmp_path, dropped.append)
     for number in range(5):
-        slow.add(journal.Call(run=None, instance="a", attempt=0, turn=number, api="chat", outcome="hit", started=0))
+        slow.add(
+            journal.JournalCall(run=None, instance="a", attempt=0, turn=number, api="chat", outcome="hit", started=0)
+        )
     slow.close()
     assert ([call.turn for call in calls_in(tmp_path, warnings)], dropped) == ([0, 1], [3])
     assert "3 calls are missing" in warnings[0]

@@ -6,9 +6,8 @@ import pytest
 from support import BASH, history, result, task, text_of, trajectory, turn, user
 
 from replay_service.errors import UserError
-from replay_service.formats.history import Transcript
-from replay_service.matching.library import Selection
-from replay_service.matching.task import hash_key
+from replay_service.files.history import Transcript
+from replay_service.library.task import hash_key
 from replay_service.trajectory import Message, ToolCall, Trajectory, Turn
 
 A, B = task("a", 4), task("b", 4)
@@ -118,11 +117,11 @@ def test_a_heading_that_looks_like_a_marker_does_not_mix_tasks(serve):
 
 
 def test_task_options_choose_what_is_served(serve):
-    server = serve(task("x-1"), task("x-2"), B, selection=Selection(["x-*"], ["*-2"]))
+    server = serve(task("x-1"), task("x-2"), B, task=["x-*"], exclude_task=["*-2"])
     assert [server.chat([user(f"# Task: {name}")]).status_code for name in ("x-1", "x-2", "b")] == [200, 404, 404]
     with pytest.raises(UserError, match="nothing to serve"):
-        serve(A, selection=Selection(["z"]))
-    ticket = serve(trajectory(user("Ticket 7: old"), turn("seven")), selection=Selection(pattern=r"^Ticket (\d+)"))
+        serve(A, task=["z"])
+    ticket = serve(trajectory(user("Ticket 7: old"), turn("seven")), task_pattern=r"^Ticket (\d+)")
     assert text_of(ticket.chat([user("Ticket 7: new")])) == "seven"
 
 

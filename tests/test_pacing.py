@@ -19,6 +19,7 @@ from replay_service.pacing.script import Pace
 from replay_service.trajectory import Timing
 
 ANY_TEXT = st.text(st.characters() | st.sampled_from(" \n\ud83d\udc00\u2028🛠"))
+TWO_SECONDS = {"time_to_first_token": 2000, "inter_token_time": 2000}
 FOUR = trajectory(user("# Task: a"), turn("one two three four", timing=Timing(None, 2, 8)))
 
 
@@ -143,10 +144,11 @@ def words(data):
     return "".join(event["choices"][0]["delta"].get("content", "") for event in events_of(data))
 
 
-@pytest.mark.parametrize("pace", [Pace(2, 2), Pace(recorded=True)], ids=["fixed", "recorded"])
+@pytest.mark.parametrize("pace", [TWO_SECONDS, {"timing": "recorded"}], ids=["fixed", "recorded"])
+@pytest.mark.usefixtures("transport")
 def test_tokens_go_out_at_their_deadlines_and_never_before(serve, pace):
     clock = ManualClock()
-    server = serve(FOUR, pace=pace, clock=clock)
+    server = serve(FOUR, **pace, clock=clock)
     with raw_request(server, chat_body([user("# Task: a")], stream=True)) as connection:
         for when, expected in [(1.99, ""), (2, "one"), (3.99, ""), (7, " two three"), (7.99, ""), (8, " four")]:
             clock.move_to(when)
@@ -155,9 +157,10 @@ def test_tokens_go_out_at_their_deadlines_and_never_before(serve, pace):
     assert (server.metric("replay_pacing_lag_seconds_sum"), server.metric("replay_tokens_total")) == (3, 4)
 
 
+@pytest.mark.usefixtures("transport")
 def test_a_reply_that_is_not_streamed_comes_when_its_last_token_would(serve):
     clock = ManualClock()
-    server = serve(FOUR, pace=Pace(2, 2), clock=clock)
+    server = serve(FOUR, **TWO_SECONDS, clock=clock)
     with raw_request(server, chat_body([user("# Task: a")])) as connection:
         clock.move_to(7.99)
         assert arrived(server, connection) == b""
@@ -166,9 +169,10 @@ def test_a_reply_that_is_not_streamed_comes_when_its_last_token_would(serve):
 
 
 @pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.usefixtures("transport")
 def test_a_client_that_hangs_up_frees_its_stream_at_once_and_quietly(serve, caplog, stream):
     clock = ManualClock()
-    server = serve(FOUR, pace=Pace(2, 2), clock=clock)
+    server = serve(FOUR, **TWO_SECONDS, clock=clock)
     with raw_request(server, chat_body([user("# Task: a")], stream=stream)):
         clock.move_to(2)
         assert server.metric("replay_active_streams") == 1
@@ -177,9 +181,12 @@ def test_a_client_that_hangs_up_frees_its_stream_at_once_and_quietly(serve, capl
     assert (caplog.records, server.metric("replay_tokens_total")) == ([], 0)
 
 
-@pytest.mark.parametrize("pace", [Pace(), Pace(0, 1e-9)], ids=["at once", "paced"])
+@pytest.mark.parametrize("pace", [0, 1e-6], ids=["at once", "paced"])
+@pytest.mark.usefixtures("transport")
 def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(serve, caplog, pace):
-    server = serve(trajectory(user("# Task: big"), turn("word " * 60_000)), task("a"), send_timeout=0.1, pace=pace)
+    server = serve(
+        trajectory(user("# Task: big"), turn("word " * 60_000)), task("a"), send_timeout=0.1, inter_token_time=pace
+    )
     with raw_request(server, chat_body([user("# Task: big")], stream=True), receive_buffer=4096) as connection:
         wait_until(lambda: select.select([connection], [], [], 0)[0])
         assert text_of(server.chat([user("# Task: a")])) == "a step 0"

@@ -16,8 +16,8 @@ import openai
 import pytest
 from support import chat_body, store, task, trajectory, turn, user, wait_until
 
-from replay_service.experiments.service_process import running_service
-from replay_service.formats import journal
+from replay_service.files import journal
+from replay_service.process.service import running_service
 from replay_service.server.run import bind
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -9,8 +9,8 @@ from real_agents import DEMO_REPO, broken_repo, claude, codex, is_fixed, mini, o
 from support import DEMO, serving, store, turn
 from upstreams import answer_with, mock_upstream
 
-from replay_service.experiments.service_process import running_service
-from replay_service.formats.load import LoadReport, load
+from replay_service.library.load import LoadReport, load
+from replay_service.process.service import running_service
 from replay_service.trajectory import Reasoning, Text, ToolCall, Trajectory, Turn
 
 TASK = (DEMO_REPO / "TASK.md").read_text().strip()
@@ -105,7 +105,7 @@ def test_pi_ends_at_the_recorded_result_under_20_percent_faults(run):
 @more_agents
 @pytest.mark.parametrize("agent", [codex, claude, opencode])
 def test_agents_that_keep_a_cut_reply_still_end_at_the_recorded_result(run, tmp_path, agent):
-    with serving(store(tmp_path / "script.jsonl", script_for(agent)), faults=(("cut", 0.4),)) as service:
+    with serving(store(tmp_path / "script.jsonl", script_for(agent)), fault=["cut=0.4"]) as service:
         _, repo = run(agent, f"{service.url}/instances/s")
         assert (is_fixed(repo), service.metric("replay_divergences_total")) == (True, 0)
         assert service.metric("replay_requests_total", outcome="fault") > 0

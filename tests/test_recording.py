@@ -17,11 +17,12 @@ from upstreams import SSE, Answer, answer_with, mock_upstream
 
 from replay_service.dialects import DIALECTS, chat, responses
 from replay_service.errors import UserError
-from replay_service.experiments.service_process import running_service
-from replay_service.formats.load import LoadReport, load
+from replay_service.library.load import LoadReport, load
+from replay_service.process.service import running_service
 from replay_service.server.run import bind
 from replay_service.trajectory import Message, Reasoning, Text, ToolCall, Turn, Usage
 
+pytestmark = pytest.mark.usefixtures("transport")
 A = task("a")
 ASK = {"model": "m", "messages": [{"role": "user", "content": "# Task: a"}], "input": "# Task: a"}
 RICH = Turn(

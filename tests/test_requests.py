@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import BASH, chat_body, history, result, serving, store, task, text_of, trajectory, turn, user
 
+pytestmark = pytest.mark.usefixtures("transport")
 ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
 LIMIT = 4 << 20
 A = task("a")
@@ -18,7 +19,7 @@ FIRST = json.dumps(chat_body(history(A, 0))).encode()
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, transport):
     odd = trajectory(user("hello"), turn("odd"), instance_id="org/naïve\r\nx: y")
     with serving(store(tmp_path_factory.mktemp("r") / "s.jsonl", A, odd), max_body_bytes=LIMIT) as served:
         yield served

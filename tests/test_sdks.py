@@ -7,9 +7,9 @@ import openai
 import pytest
 from support import events_of, serving, store, trajectory, user
 
-from replay_service.pacing.script import Pace
 from replay_service.trajectory import Reasoning, Text, ToolCall, Turn, Usage
 
+pytestmark = pytest.mark.usefixtures("transport")
 TEXT = "Voilà 🛠️ 修复\u2028done\x85"
 RAW = '{"command":   "ls # 列出 🐛"}'
 USAGE = Usage(1000, 50, 600, 30, 7)
@@ -30,11 +30,11 @@ TURNS = {
 
 
 @pytest.fixture(scope="module", params=[0, 1e-6], ids=["at once", "paced"])
-def server(request, tmp_path_factory):
+def server(request, tmp_path_factory, transport):
     recordings = [trajectory(user(f"# Task: {name}"), turn, model="recorded") for name, turn in TURNS.items()]
     recordings.append(trajectory(user("# Task: two"), FULL, user("go on"), Turn((Text("second"),))))
     path = store(tmp_path_factory.mktemp("sdk") / "store.jsonl", *recordings)
-    with serving(path, pace=Pace(inter_token=request.param)) as served:
+    with serving(path, inter_token_time=request.param * 1000) as served:
         yield served
 
 

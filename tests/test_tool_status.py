@@ -3,13 +3,14 @@
 import pytest
 from support import history, result, text_of, trajectory, turn, user
 
+from replay_service.agents import profile_named
 from replay_service.matching.status import compare
 from replay_service.trajectory import ToolCall
 
 
 def diverges(recorded, observed, agent=None, tool="bash"):
     calls = [ToolCall("c", tool, "{}")] if tool else []
-    (comparison,) = compare(calls, [recorded], [observed], agent)
+    (comparison,) = compare(calls, [recorded], [observed], profile_named(agent))
     return comparison.diverged
 
 
@@ -103,3 +104,14 @@ def test_parallel_results_pair_by_id_and_the_policy_says_what_is_served(serve, o
     else:
         assert text_of(response) == answer
     assert server.metric("replay_divergences_total", kind="tool_status") == 1
+
+
+def test_one_agents_patterns_are_not_read_into_anothers_output():
+    printed = [result("c", f'{{"returncode": {code}}}') for code in (0, 3)]
+    assert diverges(*printed, None)
+    assert not any(diverges(*printed, agent) for agent in ("pi", "terminus-2", "claude-code"))
+
+
+def test_a_recording_replayed_by_another_agent_still_diverges():
+    assert diverges(pi(0), result("c", '{"returncode": 3}'), "pi")
+    assert not diverges(pi(3), result("c", '{"returncode": 3}'), "pi")

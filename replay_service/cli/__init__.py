@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from replay_service.cli import bench, experiments, recordings, reporting, serving
+from replay_service.cli import bench, recordings, reporting, serving, sweep
 from replay_service.errors import UserError
 
 app = typer.Typer(
@@ -19,8 +19,8 @@ app.command("serve")(serving.serve)
 app.command("record")(serving.record)
 app.command("import")(recordings.import_logs)
 app.command("inspect")(recordings.inspect)
-app.command("sweep", cls=experiments.TakesCommand, short_help="Run an agent on every task at several concurrencies.")(
-    experiments.sweep
+app.command("sweep", cls=sweep.TakesCommand, short_help="Run an agent on every task at several concurrencies.")(
+    sweep.sweep
 )
 app.command("report", short_help="Show the figures of a sweep or a journal.")(reporting.report)
 app.command("rescore")(reporting.rescore)

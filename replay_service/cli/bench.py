@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from replay_service import jsontext
-from replay_service.cli import options
+from replay_service.cli.options import with_options
 from replay_service.cli.printing import console, printable
-from replay_service.formats.load import LoadReport, load
-from replay_service.matching.library import Library, Selection
+from replay_service.library.index import Library, Selection
+from replay_service.library.load import LoadReport, load
 from replay_service.open_files import raise_open_file_limit
 from replay_service.pacing.pieces import load_tokenizer
+from replay_service.settings import Settings
 
 if TYPE_CHECKING:
     from replay_service.experiments.bench.results import Results, Spread, Times
@@ -27,6 +28,7 @@ def _limit(name: str, what: str) -> Any:
     return typer.Option(name, help=f"With --capacity: the highest good p99 {what} time.", metavar="MS", min=0)
 
 
+@with_options("bench")
 def bench(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folders of logs.")],
     url: Annotated[str, typer.Option("--url", metavar="URL", help="The base URL of a Chat Completions endpoint.")],
@@ -41,8 +43,6 @@ def bench(
     max_turns: Annotated[int | None, _count("--max-turns", "Of each trajectory.")] = None,
     max_trajectories: Annotated[int | None, _count("--max-trajectories", "Take only the first ones.")] = None,
     max_output_tokens: Annotated[int | None, _count("--max-output-tokens", "Sent as max_tokens.")] = None,
-    task: options.Tasks = None,
-    exclude_task: options.ExcludedTasks = None,
     warmups: Annotated[int, _count("--warmups", "Rounds that are not counted.", 0)] = 1,
     runs: Annotated[int, _count("--runs", "Rounds that are counted.")] = 3,
     long_history_bytes: Annotated[int, _count("--long-history-bytes", "A request this large is long.")] = 32_000,
@@ -50,7 +50,6 @@ def bench(
         str | None,
         typer.Option("--tokenizer", metavar="NAME_OR_PATH", help="Counts the prefix that a cache should hold."),
     ] = None,
-    trust_remote_code: options.TrustRemoteCode = False,
     capacity: Annotated[bool, typer.Option("--capacity", help="Add sessions until an error or a limit.")] = False,
     capacity_step: Annotated[
         int | None, _count("--capacity-step", "Sessions to add each step; else they double.")
@@ -61,17 +60,18 @@ def bench(
     timeout: Annotated[float, typer.Option("--timeout", metavar="SECONDS", min=0.001, help="For one call.")] = 600,
     seed: Annotated[int, typer.Option("--seed", metavar="N", help="Fixes the gaps.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON with every sample, not a table.")] = False,
+    **options: object,
 ) -> None:
     """Play the agent's side of recorded trajectories against an endpoint, and time its replies."""
     import uvloop
     from rich.progress import Progress
 
-    from replay_service.experiments.bench.runner import Bench, Capacity, Plan
+    from replay_service.experiments.bench.runner import Bench, BenchPlan, Capacity
     from replay_service.experiments.bench.sessions import sessions_of
 
     if not capacity and (capacity_step, first_token_limit, inter_token_limit) != (None, None, None):
         raise typer.BadParameter("a step or a limit needs --capacity")
-    plan = Plan(
+    plan = BenchPlan(
         url=url,
         api_key=api_key,
         model=model,
@@ -85,8 +85,9 @@ def bench(
         seed=seed,
         capacity=Capacity(capacity_step, max_sessions, first_token_limit, inter_token_limit) if capacity else None,
     )
-    split, report = load_tokenizer(tokenizer, trust_remote_code) if tokenizer else None, LoadReport()
-    with Library(load(paths, report), Selection(task or (), exclude_task or ())) as library:
+    settings, report = Settings.of(**options), LoadReport()
+    split = load_tokenizer(tokenizer, settings.trust_remote_code) if tokenizer else None
+    with Library(load(paths, report), Selection.of(settings)) as library:
         sessions = sessions_of(library, max_trajectories, max_turns, split)
     for warning in report.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -9,14 +9,14 @@ from typing import Annotated
 import typer
 
 from replay_service import jsontext
-from replay_service.cli import options
+from replay_service.cli.options import with_options
 from replay_service.cli.printing import console, counted, printable
 from replay_service.errors import UserError
-from replay_service.formats import native
-from replay_service.formats.load import LoadReport, load
-from replay_service.matching.library import Library, Selection
-from replay_service.matching.readiness import Summary, summaries
-from replay_service.matching.task import DEFAULT_TASK_PATTERN
+from replay_service.files import recording
+from replay_service.library.index import Library, Selection
+from replay_service.library.load import LoadReport, load
+from replay_service.library.readiness import Summary, summaries
+from replay_service.settings import Settings
 from replay_service.trajectory import Kept, Message, Reasoning, Text, Trajectory, Turn
 
 _EXAMPLES = 3  # files named for each reason to skip
@@ -31,14 +31,15 @@ _PROBLEMS = {
 SkipDamaged = Annotated[bool, typer.Option("--skip-damaged", help="Skip a damaged log in a folder, and go on.")]
 
 
+@with_options("import")
 def import_logs(
     sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Files or folders of logs.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Written whole, or not at all.")],
-    include_errored: options.IncludeErrored = False,
     skip_damaged: SkipDamaged = False,
+    **options: object,
 ) -> None:
     """Convert logs in any format that we read to one file in ours."""
-    report = LoadReport()
+    settings, report = Settings.of(**options), LoadReport()
 
     def progress(files: Sequence[Path]) -> Iterable[Path]:
         from rich.progress import track
@@ -47,32 +48,31 @@ def import_logs(
             raise UserError(f"{output} is among the sources: write to another file, outside them")
         return track(files, "Reading", console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
-    native.write(
-        output, load(sources, report, include_errored=include_errored, skip_damaged=skip_damaged, progress=progress)
+    recording.write(
+        output,
+        load(sources, report, include_errored=settings.include_errored, skip_damaged=skip_damaged, progress=progress),
     )
     formats = ", ".join(f"{count} {name}" for name, count in report.read.most_common())
     print(f"Wrote {counted(report.read.total(), 'trajectory', 'trajectories')} to {printable(str(output))}: {formats}.")
     print(*_left_out(report), sep="", end="")
 
 
+@with_options("inspect")
 def inspect(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folders of logs.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list, not a table.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any trajectory has a problem.")] = False,
     show: Annotated[str | None, typer.Option("--show", metavar="ID", help="Print this task turn by turn.")] = None,
-    task: options.Tasks = None,
-    exclude_task: options.ExcludedTasks = None,
-    task_pattern: options.TaskPattern = DEFAULT_TASK_PATTERN,
-    include_errored: options.IncludeErrored = False,
     skip_damaged: SkipDamaged = False,
+    **options: object,
 ) -> None:
     """Tell whether logs will replay.
 
     It checks ids, usage, rebuilt turns, and whether each call extends the one before.
     """
-    report = LoadReport()
-    trajectories = load(paths, report, include_errored=include_errored, skip_damaged=skip_damaged)
-    with Library(trajectories, Selection(task or (), exclude_task or (), task_pattern)) as library:
+    settings, report = Settings.of(**options), LoadReport()
+    trajectories = load(paths, report, include_errored=settings.include_errored, skip_damaged=skip_damaged)
+    with Library(trajectories, Selection.of(settings)) as library:
         rows = list(summaries(library))
         if show is not None:
             _show(library, show, as_json)

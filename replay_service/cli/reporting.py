@@ -11,7 +11,7 @@ from replay_service.cli.printing import counted, printable
 from replay_service.errors import UserError
 
 if TYPE_CHECKING:
-    from replay_service.experiments.report import Report
+    from replay_service.experiments.report.figures import Report
     from replay_service.experiments.sweep_folder import Condition
 
 _MOST_LISTED = 10
@@ -32,14 +32,15 @@ def report(
     fail_on: FailOn = None,
 ) -> None:
     """Show the figures of a sweep or a journal, and where each trial first went wrong."""
-    from replay_service.experiments import documents, report_page
-    from replay_service.experiments.report import report_of
+    from replay_service.experiments.report import page
+    from replay_service.experiments.report.figures import report_of
+    from replay_service.files.atomic import write_whole
 
     failing, found = conditions(fail_on), report_of(folder)
     if html:
         if html.suffix in (".json", ".jsonl") or (html.exists() and not html.is_file()):
             raise UserError(f"--html would replace {html}: name a file such as report.html")
-        documents.write_whole(html.resolve(), report_page.render(found).encode())
+        write_whole(html.resolve(), [page.render(found).encode()])
         print(f"Wrote {printable(str(html))}.", file=sys.stderr)
     if as_json:
         sys.stdout.buffer.write(found.encode())
@@ -63,7 +64,7 @@ def rescore(
     ] = 1,
 ) -> None:
     """Run your scorers over saved trials, with no agent and no sandbox."""
-    from replay_service.experiments import rescore as rescoring
+    from replay_service.experiments.rescore import run as rescoring
 
     def warn(text: str) -> None:
         print(f"warning: {printable(text)}", file=sys.stderr)
@@ -90,7 +91,7 @@ def conditions(texts: list[str] | None) -> list["Condition"]:
 
 
 def print_report(found: "Report") -> None:
-    from replay_service.experiments import findings
+    from replay_service.experiments.report import findings
 
     _print_table(findings.COLUMNS, [findings.cells(level) for level in found.levels])
     print(f"\n{findings.headline(found)}")
@@ -99,7 +100,7 @@ def print_report(found: "Report") -> None:
 
 
 def exit_on_failures(found: "Report", failing: Collection["Condition"]) -> None:
-    from replay_service.experiments import findings
+    from replay_service.experiments.report import findings
 
     if reasons := findings.failures(found, failing):
         sys.stdout.flush()
@@ -108,7 +109,7 @@ def exit_on_failures(found: "Report", failing: Collection["Condition"]) -> None:
 
 
 def _trial_lists(found: "Report") -> Iterator[str]:
-    from replay_service.experiments.findings import name_of, turn_of, verdict_of
+    from replay_service.experiments.report.findings import name_of, turn_of, verdict_of
 
     titles = "First divergences", "First misses", "Stopped short", "Failed", "Errored"
     lists: dict[str, list[str]] = {title: [] for title in titles}

@@ -55,17 +55,52 @@ class Assembler(Protocol):
         """The reply, or None if it failed or is not finished."""
 
 
-@dataclass(frozen=True)
-class Dialect:
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class Vendor:
+    """How the clients of an API find a server, and present their key."""
+
+    base_path: str  # what they expect at the end of their base URL
+    url_variables: tuple[str, ...]
+    key_variables: tuple[str, ...]
+    overriding_variables: tuple[str, ...] = ()  # credentials that they would prefer to the key
+    key_header: str  # the one that they use in place of `Authorization: Bearer`
+    prefers_bearer: bool = False
+    telltale_header: str | None = None  # marks their requests, on any route
+    model_fields: Callable[[str], dict[str, Any]]  # what they require of a listed model
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenCounter:
+    """A route that counts a request's tokens."""
+
     route: str
+    render: Callable[[int], bytes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    name: str  # the `api` label of metrics
+    title: str
+    vendor: Vendor
+    route: str  # without `/v1`
+    counter: TokenCounter | None = None
     miss_status: int  # the one on which this API's agents give up soonest
-    parse: Callable[[bytes, Mapping[str, str]], Request]
+    parse: Callable[[bytes], Request]
     render: Callable[[Reply], bytes]
     stream: Callable[[Reply, Split], Iterator[Event]]
     error: Callable[[int, str, str], bytes]  # status, code, message
     read_reply: Callable[[Any], Turn | None]
     assembler: Callable[[], Assembler]
+
+
+OPENAI = Vendor(
+    base_path="/v1",
+    url_variables=("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+    key_variables=("OPENAI_API_KEY",),
+    key_header="api-key",  # Azure's
+    prefers_bearer=True,
+    model_fields=lambda name: {"id": name, "object": "model", "owned_by": "replay-service", "created": 0},
+)
 
 
 def request_object(body: bytes) -> dict[str, Any]:

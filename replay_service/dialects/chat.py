@@ -8,6 +8,7 @@ from msgspec.json import Decoder
 
 from replay_service import jsontext
 from replay_service.dialects.base import (
+    OPENAI,
     Dialect,
     Event,
     InvalidRequest,
@@ -87,7 +88,7 @@ class _Body(Struct, gc=False):
 _skim = Decoder(_Body).decode
 
 
-def parse(body: bytes, headers: Mapping[str, str]) -> Request:
+def parse(body: bytes) -> Request:
     try:
         request = _skim(body)
     except (ValueError, RecursionError):
@@ -325,4 +326,16 @@ class ChatAssembler:
         return read_turn(message, self._finish_reason, self._usage)
 
 
-DIALECT = Dialect("chat", "/chat/completions", 404, parse, render, stream, openai_error, read_reply, ChatAssembler)
+DIALECT = Dialect(
+    name="chat",
+    title="OpenAI Chat Completions",
+    vendor=OPENAI,
+    route="/chat/completions",
+    miss_status=404,
+    parse=parse,
+    render=render,
+    stream=stream,
+    error=openai_error,
+    read_reply=read_reply,
+    assembler=ChatAssembler,
+)

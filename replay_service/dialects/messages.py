@@ -13,6 +13,8 @@ from replay_service.dialects.base import (
     Reply,
     Request,
     Split,
+    TokenCounter,
+    Vendor,
     count_in,
     json_arguments,
     named_event,
@@ -42,11 +44,11 @@ _ERROR_TYPES = {
 _STAND_IN_SIGNATURE = "replay"
 
 
-def parse(body: bytes, headers: Mapping[str, str]) -> Request:
+def parse(body: bytes) -> Request:
     request = request_object(body)
     if not (turns := objects(request, "messages")):
         raise InvalidRequest("`messages` must be a list with at least one message")
-    # One message for each system block: Claude Code changes the first from call to call.
+    # One message for each system block: agents change the first from call to call.
     messages = [Message("system", text_of([block])) for block in _blocks(request, "system")]
     for turn in turns:
         messages += read_message(turn)
@@ -209,6 +211,16 @@ def error(status: int, code: str, message: str) -> bytes:
     return jsontext.dumps({"type": "error", "error": {"type": kind, "message": message}})
 
 
+def _model_fields(name: str) -> dict[str, Any]:
+    return {
+        "id": name,
+        "type": "model",
+        "display_name": name,
+        "created_at": "1970-01-01T00:00:00Z",
+        "lifecycle": "active",
+    }
+
+
 class MessagesAssembler:
     def __init__(self) -> None:
         self.token_events = 0
@@ -253,4 +265,27 @@ class MessagesAssembler:
         return read_reply({"content": list(blocks.values()), "stop_reason": self._stop_reason, "usage": self._usage})
 
 
-DIALECT = Dialect("messages", "/messages", 404, parse, render, stream, error, read_reply, MessagesAssembler)
+DIALECT = Dialect(
+    name="messages",
+    title="Anthropic Messages",
+    vendor=Vendor(
+        base_path="",
+        url_variables=("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
+        key_variables=("ANTHROPIC_API_KEY",),
+        overriding_variables=("ANTHROPIC_AUTH_TOKEN",),
+        key_header="x-api-key",
+        telltale_header="anthropic-version",
+        model_fields=_model_fields,
+    ),
+    route="/messages",
+    counter=TokenCounter(
+        route="/messages/count_tokens", render=lambda tokens: jsontext.dumps({"input_tokens": tokens})
+    ),
+    miss_status=404,
+    parse=parse,
+    render=render,
+    stream=stream,
+    error=error,
+    read_reply=read_reply,
+    assembler=MessagesAssembler,
+)

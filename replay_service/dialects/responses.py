@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from replay_service import jsontext
 from replay_service.dialects.base import (
+    OPENAI,
     Dialect,
     Event,
     InvalidRequest,
@@ -31,7 +32,7 @@ _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content
 _Payload = tuple[str, dict[str, Any], int]  # an event's type without "response.", its fields, its tokens
 
 
-def parse(body: bytes, headers: Mapping[str, str]) -> Request:
+def parse(body: bytes) -> Request:
     request = request_object(body)
     if isinstance(request.get("input"), str):
         items = [{"role": "user", "content": request["input"]}]
@@ -45,20 +46,11 @@ def parse(body: bytes, headers: Mapping[str, str]) -> Request:
     ]
     conversation = Conversation.of(
         messages + read_items(items),
-        bool(tools),
-        _is_compaction(headers),
-        previous and previous.removeprefix(_ID_PREFIX),
+        has_tools=bool(tools),
+        continues=previous and previous.removeprefix(_ID_PREFIX),
     )
     model, streamed = optional(request, "model", str), bool(optional(request, "stream", bool))
     return Request(conversation, model, streamed, lambda: tuple(map(tool_of, tools)))
-
-
-def _is_compaction(headers: Mapping[str, str]) -> bool:
-    try:
-        metadata = jsontext.loads(headers.get("x-codex-turn-metadata", "{}"))
-    except ValueError:
-        return False
-    return isinstance(metadata, dict) and metadata.get("request_kind") == "compaction"
 
 
 def _kind(item: Mapping[str, Any]) -> str:
@@ -276,4 +268,16 @@ class ResponsesAssembler:
         return read_reply(self._response) if self._response else None
 
 
-DIALECT = Dialect("responses", "/responses", 400, parse, render, stream, openai_error, read_reply, ResponsesAssembler)
+DIALECT = Dialect(
+    name="responses",
+    title="OpenAI Responses",
+    vendor=OPENAI,
+    route="/responses",
+    miss_status=400,
+    parse=parse,
+    render=render,
+    stream=stream,
+    error=openai_error,
+    read_reply=read_reply,
+    assembler=ResponsesAssembler,
+)

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from replay_service import jsontext
-from replay_service.formats.journal import Call
+from replay_service.files.journal import JournalCall
 from replay_service.matching.outcome import DivergenceKind, MissReason
 
 _MISS_REASONS, _DIVERGENCE_KINDS = get_args(MissReason), get_args(DivergenceKind)
@@ -35,25 +35,25 @@ class Span(Struct, array_like=True):
     end: float
 
 
-def is_miss(call: Call) -> bool:
+def is_miss(call: JournalCall) -> bool:
     return call.reason in _MISS_REASONS
 
 
-def is_divergence(call: Call) -> bool:
+def is_divergence(call: JournalCall) -> bool:
     return call.reason in _DIVERGENCE_KINDS
 
 
-def is_main(call: Call) -> bool:
+def is_main(call: JournalCall) -> bool:
     return not call.side and call.reason != "side_call"
 
 
-def is_answered(call: Call) -> bool:
+def is_answered(call: JournalCall) -> bool:
     """Whether the agent got a reply to go on from."""
     failed = call.outcome == "fault" and not (call.reason == "stall" or is_divergence(call))
     return call.completed and not failed and call.outcome != "miss" and call.action not in ("stop", "error")
 
 
-def incident_of(call: Call) -> Incident:
+def incident_of(call: JournalCall) -> Incident:
     incident = Incident(call.turn, call.reason or "", call.cause, not is_main(call))
     if result := next((result for result in call.results if result.diverged), None):
         incident.tool, incident.command = result.tool, _command_in(result.command)
@@ -76,7 +76,7 @@ def _command_in(arguments: str | None) -> str | None:
 class Trace:
     """The calls of one run of an agent, in the order that they came."""
 
-    calls: list[Call] = field(default_factory=list)
+    calls: list[JournalCall] = field(default_factory=list)
     unsure: set[int] = field(default_factory=set)  # calls that may follow another run's reply, by index
 
     def turns_served(self) -> int:
@@ -87,7 +87,7 @@ class Trace:
 
     def sandbox_waits(self) -> Iterator[tuple[float, float]]:
         """From each reply's end to the next request. A retry's wait is the agent's, and a side call's the model's."""
-        previous: Call | None = None
+        previous: JournalCall | None = None
         for index, call in enumerate(self.calls):
             if is_main(call):
                 if previous and is_answered(previous) and call.turn > previous.turn and index not in self.unsure:
@@ -105,15 +105,15 @@ class Trace:
         return [Span(span.kind, round(span.start - start, 4), round(span.end - start, 4)) for span in spans]
 
 
-def traces_in(calls: Iterable[Call]) -> list[Trace]:
+def traces_in(calls: Iterable[JournalCall]) -> list[Trace]:
     """For calls that no URL ties to a trial. Several runs of one task may be among them, even at once."""
-    groups: defaultdict[tuple[str | None, str], list[Call]] = defaultdict(list)
+    groups: defaultdict[tuple[str | None, str], list[JournalCall]] = defaultdict(list)
     for call in sorted(calls, key=lambda call: call.started):
         groups[call.run, call.instance].append(call)
     return [trace for group in groups.values() for trace in _untangled(group)]
 
 
-def _untangled(calls: Sequence[Call]) -> list[Trace]:
+def _untangled(calls: Sequence[JournalCall]) -> list[Trace]:
     traces: list[Trace] = []
     waiting: defaultdict[int, list[Trace]] = defaultdict(list)  # by the turn that each will ask for next
     crowded: set[int] = set()  # turns that several waited for, until none does

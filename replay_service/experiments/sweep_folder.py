@@ -11,8 +11,8 @@ from typing import IO, Literal, NamedTuple
 from msgspec import Struct, field
 
 from replay_service.errors import UserError
-from replay_service.experiments.documents import Document
-from replay_service.formats.journal import Call
+from replay_service.files.documents import Document
+from replay_service.files.journal import JournalCall
 
 Condition = Literal["miss", "divergence", "drop", "failure"]
 Status = Literal["passed", "failed", "errored"]
@@ -21,7 +21,7 @@ LOCKS = (".sweep.lock", ".children.lock")
 _LEFTOVER_SECONDS = 60  # more than any guardian's grace
 
 
-class Settings(Struct, kw_only=True):
+class SweepSettings(Struct, kw_only=True):
     paths: list[str]
     levels: list[int]
     command: list[str]
@@ -56,7 +56,7 @@ class Sweep(Document):
     FORMAT = "replay-service-sweep"
 
     id: str  # every run id of the sweep starts with it
-    settings: Settings
+    settings: SweepSettings
     recordings_sha256: str
     trials: list[Planned]
 
@@ -79,7 +79,7 @@ class Trial(Document, kw_only=True):
     ended: float | None = None
     directory: str | None = None  # this and the log are relative to the sweep's folder
     log: str | None = None
-    calls: list[Call] = field(default_factory=list)
+    calls: list[JournalCall] = field(default_factory=list)
     calls_shared: bool = False  # a harness ran the task several times: the first of those trials holds all calls
 
 
@@ -93,7 +93,7 @@ class Job(Document):
     exit_code: int | None
     error: str | None
     uncounted_results: list[str]  # the task names of results that were not asked for
-    other_calls: list[Call]  # those that belong to no task of the sweep
+    other_calls: list[JournalCall]  # those that belong to no task of the sweep
 
 
 class Slot(NamedTuple):

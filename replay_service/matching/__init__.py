@@ -1,1 +1,1 @@
-"""Conversation in, Outcome out: the index, the choice of a turn, and divergence."""
+"""Finds the recorded turn that answers a request."""

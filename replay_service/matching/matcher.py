@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from replay_service.matching.library import Library
+from replay_service.library.cues import Recording
+from replay_service.library.index import Library
+from replay_service.library.replies import is_start_of
+from replay_service.library.task import first_message_key, prompt_key
 from replay_service.matching.outcome import DivergenceKind, MissReason, Outcome, Pin
 from replay_service.matching.ranking import SIMILAR, Evidence, Fit, narrowed
-from replay_service.matching.recording import Recording
-from replay_service.matching.replies import is_start_of
 from replay_service.matching.side_calls import asks_for_side_call, is_side_call
-from replay_service.matching.task import first_message_key, prompt_key
 from replay_service.trajectory import Conversation, Message, fingerprint
 
 _MOST_CANDIDATES = 256  # for a request with no task: each is read from disk

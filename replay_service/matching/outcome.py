@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from replay_service.matching.recording import Cue, Recording
+from replay_service.library.cues import Cue, Recording
 from replay_service.matching.status import Comparison
 
 MissReason = Literal["unknown_task", "exhausted", "side_call", "ambiguous"]

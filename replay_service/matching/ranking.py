@@ -5,10 +5,11 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from replay_service.matching.recording import Cue, Recording
-from replay_service.matching.replies import same_reply
+from replay_service.agents import profile_named
+from replay_service.library.cues import Cue, Recording
+from replay_service.library.replies import same_reply
+from replay_service.library.task import prompts_in, similarity, system_text
 from replay_service.matching.status import Comparison, compare
-from replay_service.matching.task import prompts_in, similarity, system_text
 from replay_service.trajectory import Conversation, Message, fingerprint
 
 SIMILAR = 0.7  # from here, two prompts count as one with a changed detail
@@ -82,7 +83,9 @@ class Evidence:
         cue = fit.cue
         if cue.last_reply is None:
             return ()
-        return compare(cue.last_reply.calls, cue.tail, self.conversation.tail, fit.recording.trajectory.agent)
+        return compare(
+            cue.last_reply.calls, cue.tail, self.conversation.tail, profile_named(fit.recording.trajectory.agent)
+        )
 
     def same_task(self, fit: Fit) -> bool:
         return fit.cue.opening_prompts == self.opening_prompts

@@ -2,8 +2,9 @@
 
 import re
 
-from replay_service.matching.recording import Cue
-from replay_service.matching.task import system_text
+from replay_service.agents import ANY_AGENT
+from replay_service.library.cues import Cue
+from replay_service.library.task import system_text
 from replay_service.trajectory import Conversation
 
 
@@ -24,10 +25,10 @@ _HINT = _Wording(r"\b(?:title|summary|summari[sz]\w+|compaction|hand[- ]?off)\b"
 # Phrases that give it away even where a task or a tool's output could stand.
 _REQUEST = _Wording(
     r"\b(?:summari[sz]e|summary of|title for) (?:the|this|our) (?:\w+ )?(?:conversation|session|chat|transcript)"
-    r"|title generator|summari[sz]ation assistant|hand off your work|handoff summary|context checkpoint",
+    + "".join(f"|{phrase}" for phrase in ANY_AGENT.side_call_phrases),
     *("title", "summar", "hand off", "checkpoint"),
 )
-_TRANSCRIPT = _Wording(r"(?:<conversation>|# conversation) \[user\]:|\[assistant(?: thinking| tool calls?)?\]:", "]:")
+_TRANSCRIPT = _Wording("|".join(ANY_AGENT.transcript_marks), "]:")
 _HEAD = 600
 
 

@@ -5,9 +5,10 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from replay_service.dialects.base import Event
+from replay_service.settings import Settings
 from replay_service.trajectory import Timing
 
 
@@ -19,6 +20,17 @@ class Pace:
     speed: float = 1.0
     jitter: float = 0.0
     seed: int = 0
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(
+            first_token=settings.time_to_first_token / 1000,
+            inter_token=settings.inter_token_time / 1000,
+            recorded=settings.timing == "recorded",
+            speed=settings.speed,
+            jitter=settings.jitter,
+            seed=settings.seed,
+        )
 
     def token_times(self, tokens: int, timing: Timing | None, turn_id: str) -> list[float]:
         """When each token is due, in seconds from the request. A reply with no token still has one time."""

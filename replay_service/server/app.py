@@ -1,127 +1,141 @@
-"""The routes."""
+"""The FastAPI app: a route for each API and each page of our own."""
 
 import asyncio
-import time
-from typing import TYPE_CHECKING
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, PlainTextResponse, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.types import Receive, Scope, Send
+from fastapi.routing import APIRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from replay_service import jsontext
-from replay_service.dialects.base import InvalidRequest
+from replay_service.dialects import DIALECTS
+from replay_service.errors import UserError
+from replay_service.pacing.scheduler import LoopClock
 from replay_service.server import status_page
-from replay_service.server.credentials import is_authorised
-from replay_service.server.exchange import NO_RETRY, ClientGone, Exchange
-from replay_service.server.service import Worker
-
-if TYPE_CHECKING:
-    from replay_service.server.proxy import Proxy
+from replay_service.server.calls import CallHandler
+from replay_service.server.credentials import RequireKey
+from replay_service.server.metrics import CONTENT_TYPE
+from replay_service.server.service import Service, Worker
+from replay_service.settings import Settings, demo_path, flag_of
 
 _OPEN_PATHS = ("/healthz", "/readyz", "/metrics")
-_OWN_PATHS = (*_OPEN_PATHS, "/", "/journal/flush")
-_INVALID_CODES = {401: "invalid_api_key", 413: "request_too_large", 415: "unsupported_encoding"}
-_FORWARDED = [(b"x-replay-outcome", b"forwarded")]
+_OPTIONS_OF_THE_PROCESS = ("host", "port", "workers", "log_format", "shutdown_grace")
+_DESCRIPTION = (
+    "Serves an agent's recorded model turns back to it. Each model API also answers without `/v1`, and under the "
+    "prefixes `/runs/{run}`, `/instances/{id}` and `/attempts/{n}`, which do what the `X-Replay-` headers do."
+)
+_PIN_HEADERS = {
+    "X-Replay-Run": "Labels the call in the log and the journal.",
+    "X-Replay-Instance": "Names the task, whatever the prompt says.",
+    "X-Replay-Attempt": "Picks one of the task's recordings, counted from 0.",
+}
+_JSON_OBJECT = {"application/json": {"schema": {"type": "object"}}}
+_CALL_SCHEMA: dict[str, Any] = {
+    "parameters": [
+        {"name": name, "in": "header", "description": description, "schema": {"type": "string"}}
+        for name, description in _PIN_HEADERS.items()
+    ],
+    "requestBody": {"required": True, "description": "As the vendor's API defines it.", "content": _JSON_OBJECT},
+}
 
 
-class App(FastAPI):
-    """The service's own pages are FastAPI routes. API calls skip its middleware, which costs more than matching."""
+def standalone_app(paths: Iterable[str | os.PathLike[str]], options: Mapping[str, object]) -> FastAPI:
+    """Ready at once, since a mounted app gets no lifespan events. Its files close when it is freed, or at exit."""
+    if misplaced := [name for name in _OPTIONS_OF_THE_PROCESS if options.get(name) is not None]:
+        raise UserError(f"{flag_of(misplaced[0])} is not an option of the app: set it on the server that runs the app")
+    settings = Settings.of(tuple(map(Path, paths)) or (demo_path(),), **options)
+    with ExitStack() as cleanup:
+        app = app_of(Worker.start(Service.load(settings, cleanup), LoopClock(), cleanup))
+        weakref.finalize(app, cleanup.pop_all().close)
+    return app
 
-    def __init__(self, worker: Worker) -> None:
-        super().__init__(openapi_url=None)
-        self.draining = False
-        self._worker = worker
-        self._service = worker.service
-        self.add_api_route("/", self._status, methods=["GET", "HEAD"])
-        self.add_api_route("/healthz", self._health, methods=["GET", "HEAD"])
-        self.add_api_route("/readyz", self._readiness, methods=["GET", "HEAD"])
-        self.add_api_route("/metrics", self._metrics, methods=["GET"])
-        self.add_api_route("/journal/flush", self._flush_journal, methods=["POST"])
+
+def app_of(worker: Worker) -> FastAPI:
+    app = FastAPI(
+        title="replay-service",
+        version=version("replay-service"),
+        description=_DESCRIPTION,
+        redoc_url=None,
+        redirect_slashes=False,
+        lifespan=lambda _: worker.running(),
+    )
+    handler = CallHandler(worker)
+    _add_apis(app, handler)
+    _add_pages(app, worker)
+    if key := worker.service.settings.api_key:
+        app.add_middleware(RequireKey, key=key, open_paths=_OPEN_PATHS, refuse=handler.refuse_key)
+    return app
+
+
+class _Deferred(Response):
+    """Hands the request to an ASGI app, which decides on status and headers itself."""
+
+    def __init__(self, answer: ASGIApp) -> None:
+        super().__init__()
+        self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, key = Exchange(scope, receive, send), self._service.settings.api_key
-        dialect = exchange.address.dialect if scope["method"] == "POST" else None
-        try:
-            if key and scope["path"] not in _OPEN_PATHS and not is_authorised(exchange.headers, key):
-                raise InvalidRequest("the API key is missing or wrong: send it as Bearer or as x-api-key", 401)
-            if dialect and self._worker.replayer:
-                await self._worker.replayer.answer(exchange, dialect)
-            elif scope["path"] in _OWN_PATHS:
-                await super().__call__(scope, receive, send)
-            else:
-                await self._answer_other(exchange)
-        except InvalidRequest as error:
-            self._refuse(exchange, error, dialect is not None)
-        except RecursionError:
-            self._refuse(exchange, InvalidRequest("the body is nested too deeply"), dialect is not None)
-        except ClientGone:
-            pass
+        await self._answer(scope, receive, send)
 
-    def _refuse(self, exchange: Exchange, error: InvalidRequest, is_model_call: bool) -> None:
-        if is_model_call:
-            self._service.metrics.count("requests", exchange.dialect.name, "invalid")
-        headers = [NO_RETRY]
-        if error.status == 401:  # a browser then asks for the key, as the password
-            headers.append((b"www-authenticate", b'Basic realm="replay-service"'))
-        exchange.fail(error.status, _INVALID_CODES.get(error.status, "invalid_request"), str(error), headers)
 
-    async def _answer_other(self, exchange: Exchange) -> None:
-        replayer, route, method = self._worker.replayer, exchange.address.route, exchange.scope["method"]
-        if exchange.headers.get("upgrade", "").lower() == "websocket":
-            exchange.fail(426, "websocket_unsupported", "use HTTP", [NO_RETRY, (b"connection", b"close")])
-            exchange.connection.cut()  # the parser has stopped at the upgrade
-        elif self._worker.proxy and not replayer:
-            await self._relay(exchange, self._worker.proxy)
-        elif replayer and (method, route) == ("POST", "/messages/count_tokens"):
-            exchange.respond(200, jsontext.dumps({"input_tokens": await replayer.count_tokens(exchange)}))
-        elif (method, route) == ("GET", "/models"):
-            exchange.respond(200, self._models())
-        elif exchange.address.dialect:
-            exchange.fail(405, "method_not_allowed", "use POST", [NO_RETRY, (b"allow", b"POST")])
-        else:
-            exchange.fail(404, "unknown_route", f"there is no route {method} {exchange.scope['path'][:200]}")
+def _add_apis(app: FastAPI, handler: CallHandler) -> None:
+    async def endpoint() -> Response:
+        return _Deferred(handler)
 
-    async def _relay(self, exchange: Exchange, proxy: "Proxy") -> None:
-        metrics, dialect = self._service.metrics, exchange.address.dialect
-        exchange.pin()  # a bad one is refused before the upstream is paid
-        body = await exchange.body(self._service.settings.max_body_bytes)
-        if dialect is None:
-            await proxy.relay(exchange, body)
-            return
-        arrival = time.monotonic()
-        metrics.count("requests", dialect.name, "forwarded")
-        metrics.add_streams(1)
-        try:
-            await proxy.relay(exchange, body, _FORWARDED)
-        finally:
-            metrics.add_streams(-1)
-            metrics.observe("request_duration_seconds", time.monotonic() - arrival)
+    async def wrong_method(*_: object) -> Response:
+        return _Deferred(handler)
 
-    def _models(self) -> bytes:
-        """One list with the fields that both OpenAI's and Anthropic's SDK need."""
-        names = list(self._service.library.models if self._service.library else ()) or ["replay"]
-        shared = {"object": "model", "type": "model", "owned_by": "replay-service", "created": 0, "lifecycle": "active"}
-        models = [{"id": name, "display_name": name, "created_at": "1970-01-01T00:00:00Z", **shared} for name in names]
-        return jsontext.dumps(
-            {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+    def add(method: str, path: str, name: str, summary: str) -> None:
+        schema = _CALL_SCHEMA if method == "POST" else None
+        app.add_api_route(
+            path, endpoint, methods=[method], name=name, summary=summary, tags=["model"], openapi_extra=schema
         )
+        route = app.routes[-1]
+        assert isinstance(route, APIRoute)
+        route.app = handler  # there are no parameters to resolve, and that would cost as much as matching
 
-    async def _status(self) -> Response:
-        return HTMLResponse(await asyncio.to_thread(status_page.render, self._service))
+    for dialect in DIALECTS:
+        add("POST", f"/v1{dialect.route}", dialect.name, dialect.title)
+        if dialect.counter:
+            add("POST", f"/v1{dialect.counter.route}", f"{dialect.name}_tokens", f"{dialect.title}: count tokens")
+    add("GET", "/v1/models", "models", "The recorded models")
+    # The same routes under their prefixes, and whatever else the proxy relays.
+    app.router.default = handler
+    app.add_exception_handler(405, wrong_method)
 
-    async def _health(self) -> Response:
+
+def _add_pages(app: FastAPI, worker: Worker) -> None:
+    service = worker.service
+
+    @app.get("/", summary="The status page", tags=["service"], response_class=HTMLResponse)
+    @app.head("/", include_in_schema=False)
+    async def status() -> Response:
+        return HTMLResponse(await asyncio.to_thread(status_page.render, service))
+
+    @app.get("/healthz", summary="Liveness", tags=["service"], response_class=PlainTextResponse)
+    @app.head("/healthz", include_in_schema=False)
+    async def health() -> Response:
         return PlainTextResponse("ok\n")
 
-    async def _readiness(self) -> Response:
-        if self._service.recorder and self._service.recorder.failing:
+    @app.get("/readyz", summary="Readiness", tags=["service"], response_class=PlainTextResponse)
+    @app.head("/readyz", include_in_schema=False)
+    async def readiness() -> Response:
+        if service.recorder and service.recorder.failing:
             return PlainTextResponse("the recording cannot be written\n", 503)
-        return PlainTextResponse("draining\n", 503) if self.draining else PlainTextResponse("ready\n")
+        return PlainTextResponse("draining\n", 503) if worker.draining else PlainTextResponse("ready\n")
 
-    async def _metrics(self) -> Response:
-        return Response(self._service.metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    @app.get("/metrics", summary="Prometheus metrics", tags=["service"], response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE)
 
-    async def _flush_journal(self) -> Response:
-        if self._worker.journal:
-            await self._worker.journal.flush()
+    @app.post("/journal/flush", summary="Wait until the journal is written", tags=["service"], status_code=204)
+    async def flush_journal() -> Response:
+        if worker.journal and not await service.flushes.ask_all(worker.journal):
+            return PlainTextResponse("a worker did not write its journal in time\n", 503)
         return Response(status_code=204)

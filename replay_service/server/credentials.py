@@ -1,55 +1,41 @@
-"""Checks our API key, and keeps everyone's keys out of what we write."""
+"""Checks our own API key."""
 
 import base64
 import binascii
 import hmac
-import re
-from collections.abc import Iterable, Mapping
-from typing import Any
-from urllib.parse import parse_qsl
+from collections.abc import Collection
 
-REDACTED = "[redacted]"
-_CREDENTIAL_NAME = re.compile(r"authorization|cookie|(?:^|[-_])(?:api)?(?:key|token|secret)$", re.IGNORECASE)
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from replay_service.dialects import DIALECTS
+
+KEY_HEADERS = frozenset({b"authorization", *(dialect.vendor.key_header.encode() for dialect in DIALECTS)})
 
 
-def carries(name: str, value: str, key: str) -> bool:
-    """Whether this header presents `key`: as Bearer, as `x-api-key`, or as a browser's Basic password."""
-    if name == "authorization":
-        scheme, _, value = value.partition(" ")
-        if scheme.lower() == "basic":
+def carries(name: bytes, value: bytes, key: str) -> bool:
+    """Whether this header presents `key`: as Bearer, in a vendor's own header, or as a browser's Basic password."""
+    if name == b"authorization":
+        scheme, _, value = value.partition(b" ")
+        if scheme.lower() == b"basic":
             try:
-                value = base64.b64decode(value.encode("latin-1")).partition(b":")[2].decode("latin-1")
+                value = base64.b64decode(value).partition(b":")[2]
             except binascii.Error:
                 return False
-        elif scheme.lower() != "bearer":
+        elif scheme.lower() != b"bearer":
             return False
-    elif name != "x-api-key":
-        return False
-    return hmac.compare_digest(value.strip().encode("latin-1"), key.encode())
+    return name in KEY_HEADERS and hmac.compare_digest(value.strip(), key.encode())
 
 
-def is_authorised(headers: Mapping[str, str], key: str) -> bool:
-    return any([carries(name, headers.get(name, ""), key) for name in ("authorization", "x-api-key")])  # noqa: C419
+class RequireKey:
+    """ASGI middleware."""
 
+    def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str], refuse: ASGIApp) -> None:
+        self._app, self._key, self._open_paths, self._refuse = app, key, open_paths, refuse
 
-def secrets_of(headers: Mapping[str, str], query: bytes, configured: Iterable[str | None]) -> list[str]:
-    """The keys that came with a request, and ours. An agent that prints its environment sends them back as text."""
-    fields = [*headers.items(), *parse_qsl(query.decode("latin-1"))]
-    presented = [value.rpartition(" ")[2] for name, value in fields if _CREDENTIAL_NAME.search(name)]
-    return [key for key in {*presented, *configured} if key and not _is_placeholder(key)]
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._app if scope["type"] == "lifespan" or self._admits(scope) else self._refuse)(scope, receive, send)
 
-
-def _is_placeholder(key: str) -> bool:
-    """Keys such as `dummy` or `not-needed` protect nothing, and removing the word would damage a recording."""
-    return len(key) < 8 or (len(key) < 16 and not key.startswith("sk-") and not re.search(r"\d.*\D|\D.*\d", key))
-
-
-def scrubbed(value: Any, secrets: list[str]) -> Any:
-    """Plain values, with each secret in their text replaced."""
-    if isinstance(value, str):
-        for secret in secrets:
-            value = value.replace(secret, REDACTED)
-        return value
-    if isinstance(value, dict):
-        return {name: scrubbed(item, secrets) for name, item in value.items()}
-    return [scrubbed(item, secrets) for item in value] if isinstance(value, list | tuple) else value
+    def _admits(self, scope: Scope) -> bool:
+        if scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths:
+            return True
+        return any(carries(name, value, self._key) for name, value in scope["headers"] if name in KEY_HEADERS)

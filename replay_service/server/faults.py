@@ -1,11 +1,11 @@
 """Decides which calls fail on purpose."""
 
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping
 
 from cachetools import LRUCache
 
-from replay_service.server.settings import FaultKind
+from replay_service.settings import FaultKind
 
 _REMEMBERED_TURNS = 200_000
 
@@ -13,8 +13,8 @@ _REMEMBERED_TURNS = 200_000
 class Faults:
     """The nth request for a turn always meets the same fate, and the next gets a new draw: so a retry can succeed."""
 
-    def __init__(self, rates: Sequence[tuple[FaultKind, float]], seed: int) -> None:
-        self._rates = sorted(rates)
+    def __init__(self, rates: Mapping[FaultKind, float], seed: int) -> None:
+        self._rates = sorted(rates.items())
         self._seed = seed
         self._requests: LRUCache[Hashable, int] = LRUCache(_REMEMBERED_TURNS)
 

@@ -11,7 +11,7 @@ _SLOT_BYTES = 2048
 _LONGEST_TEXT = 140  # characters; three of these fit a slot in any script
 
 
-class Incident(msgspec.Struct):
+class RecentIncident(msgspec.Struct):
     time: float
     outcome: str
     reason: str
@@ -32,7 +32,7 @@ class Incidents:
     def become_worker(self, worker: int) -> None:
         self._first_slot = worker * KEPT
 
-    def add(self, incident: Incident) -> None:
+    def add(self, incident: RecentIncident) -> None:
         texts = {
             name: without_surrogates(getattr(incident, name)[:_LONGEST_TEXT]) for name in ("instance", "run", "cause")
         }
@@ -41,12 +41,12 @@ class Incidents:
         self._slots[start : start + 2 + len(data)] = len(data).to_bytes(2) + data
         self._written += 1
 
-    def latest(self) -> list[Incident]:
+    def latest(self) -> list[RecentIncident]:
         found = []
         for start in range(0, len(self._slots), _SLOT_BYTES):
             slot = self._slots[start : start + _SLOT_BYTES]
             try:
-                found.append(msgspec.msgpack.decode(slot[2 : 2 + int.from_bytes(slot[:2])], type=Incident))
+                found.append(msgspec.msgpack.decode(slot[2 : 2 + int.from_bytes(slot[:2])], type=RecentIncident))
             except ValueError:  # empty, or being written just now
                 continue
         return sorted(found, key=lambda incident: -incident.time)[:KEPT]

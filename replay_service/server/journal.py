@@ -12,10 +12,10 @@ from pathlib import Path
 
 from replay_service import jsontext
 from replay_service.errors import UserError
-from replay_service.formats import journal
+from replay_service.files import journal
 from replay_service.matching.outcome import Outcome
 from replay_service.matching.status import Comparison
-from replay_service.server.credentials import scrubbed
+from replay_service.recorder.secrets import scrubbed
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ def check_folder(folder: Path) -> None:
         raise UserError(f"cannot write to the journal folder {folder}")
 
 
-def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: list[str]) -> journal.Call:
+def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: list[str]) -> journal.JournalCall:
     entry, cue = outcome.recording.entry if outcome.recording else None, outcome.cue
     commands = cue.last_reply.text if cue and cue.last_reply else ""
-    return journal.Call(
+    return journal.JournalCall(
         run=run and run[:_LONGEST_NAME],
         instance=outcome.key,
         attempt=entry.attempt if entry else None,
@@ -89,27 +89,29 @@ class Journal:
         self._file = (folder / name).open("xb", buffering=0)
         self._file.write(journal.HEADER)
         self._count_dropped = count_dropped
-        self._waiting: queue.Queue[journal.Call] = queue.Queue(_MOST_WAITING)
+        self._waiting: queue.Queue[journal.JournalCall] = queue.Queue(_MOST_WAITING)
         self._refused = 0  # written by the event loop alone
         self._refusals_seen = 0
         self._missing = 0
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._write_until_closed, name="journal", daemon=True)
         self._thread.start()
 
-    def add(self, call: journal.Call) -> None:
+    def add(self, call: journal.JournalCall) -> None:
         try:
             self._waiting.put_nowait(call)
         except queue.Full:
             self._refused += 1
 
     async def flush(self) -> None:
+        await asyncio.sleep(0)  # a reply whose last token has just gone out is added in the next pass of the loop
         await asyncio.to_thread(self._write_waiting)
 
     def close(self) -> None:
         self._closing.set()
-        self._thread.join()
+        if self._thread is not threading.current_thread():  # the collector can free an app in any thread
+            self._thread.join()
         self._write_waiting()
         self._file.close()
 
@@ -119,12 +121,12 @@ class Journal:
 
     def _write_waiting(self) -> None:
         with self._writing:
-            lines = [journal.Line(call=self._waiting.get_nowait()) for _ in range(self._waiting.qsize())]
+            lines = [journal.JournalLine(call=self._waiting.get_nowait()) for _ in range(self._waiting.qsize())]
             refused, calls = self._refused - self._refusals_seen, len(lines)
             self._refusals_seen += refused
             self._drop(refused, "its disk is too slow")
             if self._missing:
-                lines.append(journal.Line(dropped=self._missing))
+                lines.append(journal.JournalLine(dropped=self._missing))
             size = self._file.tell()
             try:
                 data = b"".join(jsontext.dumps_struct(line) + b"\n" for line in lines)

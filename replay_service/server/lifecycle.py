@@ -5,16 +5,17 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import ExitStack, suppress
 from types import FrameType
 
 import uvicorn
 import uvloop
 
 from replay_service.pacing.scheduler import Clock, LoopClock
-from replay_service.server.app import App
-from replay_service.server.connection import Connection
+from replay_service.server.app import app_of
 from replay_service.server.service import Service, Worker
+from replay_service.server.stalls import StalledReaders
+from replay_service.server.transport import ReplyCut
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +29,35 @@ _UNREADY_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
 
+def uses_direct_transport() -> bool:
+    with suppress(ImportError):
+        from replay_service.server.direct import KNOWN_UVICORNS
+
+        if uvicorn.__version__.startswith(KNOWN_UVICORNS):
+            return True
+    log.warning(
+        "the direct transport does not know uvicorn %s, so replies go through ASGI: the same bytes, "
+        "at 3 to 4 times the CPU for each token",
+        uvicorn.__version__,
+    )
+    return False
+
+
+def _is_unexpected(record: logging.LogRecord) -> bool:
+    """uvicorn would log each cut reply as our bug, and warn of each agent that tries a websocket first."""
+    is_cut = bool(record.exc_info and isinstance(record.exc_info[1], ReplyCut))
+    return not is_cut and not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
+
+
 class WorkerServer(uvicorn.Server):
     def __init__(
-        self, service: Service, clock: Clock | None = None, is_wanted: Callable[[], bool] = lambda: True
+        self, service: Service, direct: bool, clock: Clock | None = None, is_wanted: Callable[[], bool] = lambda: True
     ) -> None:
-        class TimedConnection(Connection):
-            send_timeout = service.settings.send_timeout
-
+        logging.getLogger("uvicorn.error").addFilter(_is_unexpected)
         super().__init__(
             uvicorn.Config(
                 "",  # the app exists only once the event loop does
-                http=TimedConnection,
+                http="httptools",
                 ws="none",
                 lifespan="off",
                 interface="asgi3",
@@ -50,7 +69,12 @@ class WorkerServer(uvicorn.Server):
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
             )
         )
+        if direct:
+            from replay_service.server.direct import DirectTransport
+
+            self.config.http = DirectTransport
         self._service = service
+        self._stalled = StalledReaders(service.settings.send_timeout)
         self._clock = clock or LoopClock()
         self._is_wanted = is_wanted
         self._cut_now = False
@@ -59,22 +83,26 @@ class WorkerServer(uvicorn.Server):
         uvloop.run(self._work(listener))
 
     async def _work(self, listener: socket.socket) -> None:
-        async with AsyncExitStack() as cleanup:
-            self._app = self.config.app = App(Worker.start(self._service, self._clock, cleanup))
-            await self.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_PASS - 1))])
+        with ExitStack() as cleanup:
+            self._worker = Worker.start(self._service, self._clock, cleanup)
+            self.config.app = app_of(self._worker)
+            async with self._worker.running():
+                await self.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_PASS - 1))])
 
     async def on_tick(self, counter: int) -> bool:
+        self._stalled.drop(connection.transport for connection in self.server_state.connections)
+        if self._worker.journal:
+            await self._service.flushes.answer(self._worker.journal)
         return await super().on_tick(counter) or not self._is_wanted()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._cut_now = self.should_exit and sig == signal.SIGINT
-        self.should_exit = self._app.draining = True
+        self.should_exit = self._worker.draining = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Go on serving for a moment as not ready, so that a balancer can turn away. Then finish what is under way."""
-        self._app.draining = self.server_state.lame_duck = True
-        for connection in list(self.server_state.connections):
-            connection.retire(within=0)
+        self._worker.draining = True
+        self.server_state.default_headers.append((b"connection", b"close"))
         grace = self._service.settings.shutdown_grace
         cutter = asyncio.create_task(self._cut_after(grace))
         await self._wait(min(_UNREADY_SECONDS, grace / 2), lambda: not self._service.metrics.total("active_streams"))

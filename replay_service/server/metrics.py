@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 from replay_service.dialects import DIALECTS
 from replay_service.matching.outcome import DivergenceKind, MissReason
 
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 OUTCOMES = ("hit", "shifted", "diverged", "miss", "forwarded", "fault", "invalid")
 _APIS = [dialect.name for dialect in DIALECTS]
 
@@ -63,8 +64,12 @@ class Metrics(Collector):
     def become_worker(self, worker: int) -> None:
         self._row = self._rows[worker]
 
-    def forget_streams_of(self, worker: int) -> None:
-        self._rows[worker][_CELLS["active_streams"]] = 0
+    def note_death_of(self, worker: int, had_journal: bool) -> None:
+        """Its streams are cut, and its journal lacks them. It may lack the calls that ended just before, too."""
+        row = self._rows[worker]
+        if had_journal:
+            row[_CELLS["journal_dropped",]] += max(1, row[_CELLS["active_streams"]])
+        row[_CELLS["active_streams"]] = 0
 
     def set_trajectories(self, count: int) -> None:
         self._rows[0][_CELLS["trajectories"]] = count

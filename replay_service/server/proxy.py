@@ -12,8 +12,9 @@ from replay_service import jsontext
 from replay_service.dialects.base import Dialect, InvalidRequest
 from replay_service.dialects.sse import EventReader
 from replay_service.pacing.scheduler import Clock
-from replay_service.server.exchange import Exchange, Headers
-from replay_service.server.recorder import Recorder, RecordingFailed
+from replay_service.recorder.calls import Recorder, RecordingFailed
+from replay_service.server.exchange import Exchange
+from replay_service.server.transport import Headers, Write
 from replay_service.server.upstream import HOP_BY_HOP, Upstream
 from replay_service.trajectory import Timing, Turn
 
@@ -71,7 +72,7 @@ class _Tap:
         if turn:
             first_token = None if self._first_token is None else round(self._first_token, 4)
             timing = Timing(round(self._started_unix, 4), first_token, round(self._clock.now() - self._started, 4))
-            self._recorder.add(self._exchange, self._dialect, self._body, replace(turn, timing=timing))
+            self._recorder.add(self._exchange.observed(self._body), replace(turn, timing=timing))
 
     def _give_up(self, error: Exception) -> None:
         self._over = True
@@ -80,44 +81,44 @@ class _Tap:
 
 class Proxy:
     def __init__(self, upstream: Upstream, recorder: Recorder | None, clock: Clock) -> None:
-        self._upstream = upstream
+        self.upstream = upstream
         self._recorder = recorder
         self._clock = clock
 
     async def relay(self, exchange: Exchange, body: bytes, headers: Headers = ()) -> bool:
         """Whether the whole reply went through."""
-        dialect, connection, tap = exchange.address.dialect, exchange.connection, None
+        dialect, transport, tap = exchange.address.dialect, exchange.transport, None
         if self._recorder and dialect and exchange.scope["method"] == "POST":
             tap = _Tap(self._recorder, self._clock, exchange, dialect, body)
-        if connection.lost:
+        if transport.lost:
             return False
         try:
             async with asyncio.timeout(None) as deadline:
-                connection.on_lost = lambda: deadline.reschedule(
-                    asyncio.get_running_loop().time()
-                    + (_CLOSING_EVENTS_SECONDS if tap and tap.has_whole_reply() else 0)
+                transport.on_hang_up(
+                    lambda: deadline.reschedule(
+                        asyncio.get_running_loop().time()
+                        + (_CLOSING_EVENTS_SECONDS if tap and tap.has_whole_reply() else 0)
+                    )
                 )
                 try:
                     await self._relay(exchange, body, headers, tap)
                 finally:
-                    connection.on_lost = None
+                    transport.on_hang_up(None)
         except TimeoutError:
+            transport.cut()
             return False
         except RecordingFailed as error:
-            _break_off(exchange, 507, "recording_failed", str(error))
+            await _break_off(exchange, 507, "recording_failed", str(error))
             return False
         except (httpx.TransportError, httpx.DecodingError) as error:
             cause = type(error).__name__ if isinstance(error, httpx.LocalProtocolError) else f"{error!r}"
             log.warning("the upstream failed", extra={"fields": {"cause": cause}})
-            _break_off(exchange, 502, "upstream_failed", f"the upstream failed: {cause}")
+            await _break_off(exchange, 502, "upstream_failed", f"the upstream failed: {cause}")
             return False
         return True
 
-    async def close(self) -> None:
-        await self._upstream.close()
-
     async def _relay(self, exchange: Exchange, body: bytes, own_headers: Headers, tap: _Tap | None) -> None:
-        async with self._upstream.send(exchange, body) as response:
+        async with self.upstream.send(exchange, body) as response:
             names = ((name.lower(), value) for name, value in response.headers.raw)
             headers = [
                 (name, value) for name, value in names if name not in _SET_BY_US and not name.startswith(b"x-replay-")
@@ -131,22 +132,26 @@ class Proxy:
                     tap.finish()
                 else:
                     tap.finish(whole)
-                await exchange.start(200, [*headers, (b"content-length", b"%d" % len(whole))])
-                await exchange.send({"type": "http.response.body", "body": whole})
+                await exchange.transport.respond(200, headers, whole)
                 return
-            await exchange.start(response.status_code, headers)
-            async for chunk in response.aiter_bytes():
+            if response.status_code in (204, 304) or exchange.scope["method"] == "HEAD":
+                await exchange.transport.respond(response.status_code, headers, b"")
+                return
+
+            async def produce(write: Write) -> None:
+                async for chunk in response.aiter_bytes():
+                    if tap:
+                        tap.feed(chunk)  # first: the call is in the file before the client sees its end
+                    write(chunk)
                 if tap:
-                    tap.feed(chunk)  # first: the call is in the file before the client sees its end
-                await exchange.send({"type": "http.response.body", "body": chunk, "more_body": True})
-            if tap:
-                tap.feed(b"\n\n")
-                tap.finish()
-            await exchange.send({"type": "http.response.body", "body": b""})
+                    tap.feed(b"\n\n")
+                    tap.finish()
+
+            await exchange.transport.stream(response.status_code, headers, produce)
 
 
-def _break_off(exchange: Exchange, status: int, code: str, message: str) -> None:
-    if exchange.connection.response_started:
-        exchange.connection.cut()
+async def _break_off(exchange: Exchange, status: int, code: str, message: str) -> None:
+    if exchange.transport.response_started:
+        exchange.transport.cut()
     else:
-        exchange.fail(status, code, message, [(b"x-should-retry", b"true" if status == 502 else b"false")])
+        await exchange.fail(status, code, message, [(b"x-should-retry", b"true" if status == 502 else b"false")])

@@ -8,23 +8,24 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from replay_service.agents import declares_side_call
 from replay_service.dialects.base import Dialect, InvalidRequest, Reply, Request, Split
-from replay_service.formats.journal import Call
-from replay_service.matching.library import Library
+from replay_service.files.journal import JournalCall
+from replay_service.library.index import Library
 from replay_service.matching.matcher import Matcher
 from replay_service.matching.outcome import Outcome, Pin
+from replay_service.pacing.cache import ScriptCache, render, texts_of
 from replay_service.pacing.scheduler import Clock
 from replay_service.pacing.script import Pace, Script
-from replay_service.server import scripts
-from replay_service.server.credentials import secrets_of
+from replay_service.recorder.calls import Recorder, RecordingFailed
+from replay_service.recorder.secrets import secrets_of
 from replay_service.server.exchange import NO_RETRY, Exchange, header_value
 from replay_service.server.faults import Faults
-from replay_service.server.incidents import Incident, Incidents
+from replay_service.server.incidents import Incidents, RecentIncident
 from replay_service.server.journal import Journal, entry_for
 from replay_service.server.metrics import Metrics
-from replay_service.server.recorder import Recorder, RecordingFailed
-from replay_service.server.responses import Delivery, Player
-from replay_service.server.settings import DivergencePolicy, FaultKind, Settings
+from replay_service.server.player import Delivery, Player
+from replay_service.settings import DivergencePolicy, FaultKind, Settings
 from replay_service.trajectory import Turn
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class _Plan(Struct):
     """What to send. It holds nothing of the request, unless that is to be forwarded."""
 
     headers: list[tuple[bytes, bytes]]
-    entry: Call | None
+    entry: JournalCall | None
     script: Script | None = None
     stream: bool = False
     error: tuple[int, str, str] | None = None
@@ -66,24 +67,25 @@ class Replayer:
         self._metrics, self._incidents, self._journal = metrics, incidents, journal
         self._proxy, self._recorder = proxy, recorder
         self._matcher = Matcher(library, whole_history=settings.forwards)
-        self._scripts = scripts.Scripts(split, settings.pace, settings.cache_bytes // 2)
+        self._scripts = ScriptCache(split, Pace.of(settings), settings.cache_bytes // 2)
         self._player = Player(clock)
-        self._faults = Faults(settings.faults, settings.pace.seed) if settings.faults else None
+        self._faults = Faults(settings.fault_rates, settings.seed) if settings.fault else None
 
-    async def answer(self, exchange: Exchange, dialect: Dialect) -> None:
+    async def answer(self, exchange: Exchange) -> None:
+        dialect = exchange.dialect
         body = await exchange.body(self._settings.max_body_bytes)
-        arrival = self._clock.now() - exchange.connection.accept_wait
+        arrival = self._clock.now() - exchange.transport.accept_wait
         plan = await self._plan(exchange, dialect, body)
         del body
         metrics, delivery = self._metrics, Delivery(False, 0.0)
         metrics.add_streams(1)
         try:
             if plan.script:
-                delivery = await self._player.send(exchange, plan.script, arrival, plan.stream, plan.headers)
+                delivery = await self._player.send(exchange.transport, plan.script, arrival, plan.stream, plan.headers)
                 metrics.observe("pacing_lag_seconds", delivery.lag)
                 metrics.count("tokens", amount=plan.script.tokens if delivery.completed else 0)
             elif plan.error:
-                exchange.fail(*plan.error, plan.headers)
+                await exchange.fail(*plan.error, plan.headers)
                 delivery = Delivery(True, 0.0)
             elif self._proxy:
                 delivery = Delivery(await self._proxy.relay(exchange, plan.forwarded_body, plan.headers), 0.0)
@@ -109,10 +111,11 @@ class Replayer:
         self._scripts.close()
 
     def _match(self, exchange: Exchange, dialect: Dialect, body: bytes, pin: Pin) -> tuple[Request, Outcome]:
-        request = dialect.parse(body, exchange.headers)
+        request = dialect.parse(body)
         if request.model and len(request.model) > _LONGEST_MODEL:
             raise InvalidRequest(f"`model` must have at most {_LONGEST_MODEL} characters")
-        return request, self._matcher.match(request.conversation, pin)
+        conversation = replace(request.conversation, declared_side=declares_side_call(exchange.headers))
+        return request, self._matcher.match(conversation, pin)
 
     async def _plan(self, exchange: Exchange, dialect: Dialect, body: bytes) -> _Plan:
         pin, started = exchange.pin(), time.time()
@@ -147,7 +150,7 @@ class Replayer:
             plan.error = dialect.miss_status, f"replay_{outcome.miss or 'divergence'}", outcome.explanation()
             headers.append(NO_RETRY)
         elif action == "stop":
-            plan.script = scripts.render(dialect, reply, request.stream, self._split, Pace())
+            plan.script = render(dialect, reply, request.stream, self._split, Pace())
         else:
             plan.script = await self._scripts.get(dialect, reply, request.stream)
             if fault:
@@ -172,17 +175,17 @@ class Replayer:
         kind, reason = ("miss", outcome.miss) if outcome.miss else ("divergence", str(outcome.divergence))
         self._metrics.count("misses" if outcome.miss else "divergences", reason)
         self._incidents.add(
-            Incident(time.time(), kind, reason, outcome.turn, outcome.key, pin.run or "", outcome.cause)
+            RecentIncident(time.time(), kind, reason, outcome.turn, outcome.key, pin.run or "", outcome.cause)
         )
         fields = {"reason": reason, "instance": outcome.key, "turn": outcome.turn, "run": pin.run}
         log.warning(kind, extra={"fields": {**fields, "action": action, "cause": outcome.cause}})
 
     def _add_fault(self, plan: _Plan, script: Script, fault: FaultKind, turn: Turn) -> None:
         if fault == "stall":
-            plan.script = script.stalled(self._settings.stall_seconds)
+            plan.script = script.stalled(self._settings.stall_time / 1000)
         elif fault == "cut":
             # Inside the first part: agents keep the parts that are whole, and even run such calls.
-            sizes = [len(text) for text in scripts.texts_of(turn) if text] or [1]
+            sizes = [len(text) for text in texts_of(turn) if text] or [1]
             plan.script = script.cut_short(sizes[0] / sum(sizes) / 2)
         else:
             plan.script, plan.error = None, (int(fault), _FAULT_CODES[fault], f"a {fault} injected by --fault")
@@ -196,14 +199,14 @@ class Replayer:
         """Replayed turns are recorded too, so that the output holds whole runs."""
         turn = replace(reply.turn, inputs=(), rewrites=False, side=False, tools=None, response_id=reply.id)
         try:
-            recorder.add(exchange, dialect, body, turn)
+            recorder.add(exchange.observed(body), turn)
         except RecordingFailed as error:
             plan.script, plan.error = None, (507, "recording_failed", str(error))
             plan.headers.append(NO_RETRY)
 
 
 def _reply(request: Request, outcome: Outcome, recorded: bool) -> Reply:
-    """The recorded turn, or an empty one. Ids differ by turn: Claude Code merges turns that share one."""
+    """The recorded turn, or an empty one. Ids differ by turn: some agents merge turns that share one."""
     recording, cue = outcome.recording, outcome.cue
     model = request.model or (recording and recording.trajectory.model) or "replay"
     if recorded and recording and cue and cue.turn:

@@ -17,9 +17,9 @@ from types import FrameType
 
 from replay_service.errors import UserError
 from replay_service.open_files import raise_open_file_limit
-from replay_service.server.lifecycle import BACKLOG, WorkerServer
+from replay_service.server.lifecycle import BACKLOG, WorkerServer, uses_direct_transport
 from replay_service.server.service import Service
-from replay_service.server.settings import Settings
+from replay_service.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,8 @@ def run(settings: Settings, announce: Callable[[Service, str], None]) -> None:
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(bind(settings.host, settings.port))
         service = Service.load(settings, cleanup)
-        _tune_interpreter()
+        direct = uses_direct_transport()
+        _tune_interpreter(direct)
         try:
             listener.listen(BACKLOG)
         except OSError as error:
@@ -47,9 +48,9 @@ def run(settings: Settings, announce: Callable[[Service, str], None]) -> None:
         shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
         announce(service, f"http://{shown}:{port}")
         if settings.workers == 1:
-            WorkerServer(service).run_on(listener)
+            WorkerServer(service, direct).run_on(listener)
         else:
-            _Supervisor(service, listener).run()
+            _Supervisor(service, listener, direct).run()
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -72,9 +73,10 @@ def _cannot_listen(host: str, port: int, error: Exception) -> UserError:
     return UserError(f"cannot listen on {host}:{port}: {cause}. Choose another --host or --port")
 
 
-def _tune_interpreter() -> None:
+def _tune_interpreter(direct: bool) -> None:
     gc.freeze()  # a full collection over what was loaded would hold every stream up
-    gc.set_threshold(50_000, 20, 100)
+    if direct:  # it leaves no cycles behind
+        gc.set_threshold(50_000, 20, 100)
     gc.enable()
     sys.setswitchinterval(0.0005)  # how long the event loop may wait for a rendering thread
 
@@ -82,8 +84,9 @@ def _tune_interpreter() -> None:
 class _Supervisor:
     """Forks the workers after loading, so that they share the index, and replaces any that dies."""
 
-    def __init__(self, service: Service, listener: socket.socket) -> None:
+    def __init__(self, service: Service, listener: socket.socket, direct: bool) -> None:
         self._service = service
+        self._direct = direct
         self._listener = listener
         self._workers: dict[int, BaseProcess] = {}
         self._stopping = False
@@ -98,7 +101,8 @@ class _Supervisor:
             for number, worker in list(self._workers.items()):
                 if not worker.is_alive():
                     del self._workers[number]
-                    self._service.metrics.forget_streams_of(number)
+                    lost_calls = bool(self._service.settings.journal and worker.exitcode)
+                    self._service.metrics.note_death_of(number, lost_calls)
                     if not self._stopping:
                         log.error("worker %s ended with status %s, and is replaced", worker.pid, worker.exitcode)
                         time.sleep(_RESTART_SECONDS)
@@ -118,9 +122,8 @@ class _Supervisor:
             signal.signal(stop_signal, signal.SIG_DFL)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-        self._service.metrics.become_worker(number)
-        self._service.incidents.become_worker(number)
-        WorkerServer(self._service, is_wanted=lambda: os.getppid() == supervisor).run_on(self._listener)
+        self._service.become_worker(number)
+        WorkerServer(self._service, self._direct, is_wanted=lambda: os.getppid() == supervisor).run_on(self._listener)
 
     def _stop(self, stop_signal: int, frame: FrameType | None) -> None:
         self._stopping = True

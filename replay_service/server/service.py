@@ -1,21 +1,23 @@
 """The parts of a running service: those loaded once and shared by all workers, and those that each worker has."""
 
 import logging
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from replay_service.dialects.base import Split
-from replay_service.formats.load import NOT_A_LOG, LoadReport, load_packed
-from replay_service.matching.library import Library
+from replay_service.library.index import Library, Selection
+from replay_service.library.load import NOT_A_LOG, LoadReport, load_packed
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
+from replay_service.recorder.calls import Recorder
+from replay_service.server.flushes import Flushes
 from replay_service.server.incidents import Incidents
 from replay_service.server.journal import Journal, check_folder
 from replay_service.server.metrics import Metrics
-from replay_service.server.recorder import Recorder
 from replay_service.server.replay import Replayer
-from replay_service.server.settings import Settings
+from replay_service.settings import Settings
 
 if TYPE_CHECKING:  # imported only with an upstream: httpx is a tenth of the time to start
     from replay_service.server.proxy import Proxy
@@ -32,6 +34,7 @@ class Service:
     split: Split
     metrics: Metrics
     incidents: Incidents
+    flushes: Flushes
     recorder: Recorder | None
 
     @classmethod
@@ -51,13 +54,26 @@ class Service:
         if settings.output:
             recorder = Recorder(settings.output, settings, metrics)
             cleanup.callback(recorder.close)
-        return cls(settings, library, split, metrics, Incidents(settings.workers), recorder)
+        return cls(
+            settings=settings,
+            library=library,
+            split=split,
+            metrics=metrics,
+            incidents=Incidents(settings.workers),
+            flushes=Flushes(settings.workers),
+            recorder=recorder,
+        )
+
+    def become_worker(self, number: int) -> None:
+        """After the fork: take this worker's place in the memory that all share."""
+        for shared in (self.metrics, self.incidents, self.flushes):
+            shared.become_worker(number)
 
 
 def _load_library(settings: Settings) -> Library:
     report = LoadReport()
     trajectories = load_packed(settings.paths, report, settings.include_errored)
-    library = Library(trajectories, settings.selection, settings.cache_bytes // 2)
+    library = Library(trajectories, Selection.of(settings), settings.cache_bytes // 2)
     for warning in report.warnings[:_MOST_WARNINGS]:
         log.warning("%s", warning)
     if more := report.warnings[_MOST_WARNINGS:]:
@@ -67,15 +83,16 @@ def _load_library(settings: Settings) -> Library:
     return library
 
 
-@dataclass(frozen=True)
+@dataclass
 class Worker:
     service: Service
     replayer: Replayer | None
     proxy: "Proxy | None"
     journal: Journal | None
+    draining: bool = False
 
     @classmethod
-    def start(cls, service: Service, clock: Clock, cleanup: AsyncExitStack) -> Self:
+    def start(cls, service: Service, clock: Clock, cleanup: ExitStack) -> Self:
         settings, metrics = service.settings, service.metrics
         replayer = proxy = journal = None
         if settings.journal:
@@ -86,7 +103,6 @@ class Worker:
             from replay_service.server.upstream import Upstream
 
             proxy = Proxy(Upstream(settings.upstream, settings), service.recorder, clock)
-            cleanup.push_async_callback(proxy.close)
         if service.library:
             replayer = Replayer(
                 settings,
@@ -101,3 +117,13 @@ class Worker:
             )
             cleanup.callback(replayer.close)
         return cls(service, replayer, proxy, journal)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The app's lifespan. The app also works without one, but then connects to its upstream anew for each call."""
+        async with AsyncExitStack() as cleanup:
+            if self.journal:
+                cleanup.push_async_callback(self.journal.flush)
+            if self.proxy:
+                await cleanup.enter_async_context(self.proxy.upstream.keeping_connections())
+            yield

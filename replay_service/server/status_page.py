@@ -3,9 +3,10 @@
 import time
 
 from replay_service import pages
+from replay_service.pacing.script import Pace
 from replay_service.server.metrics import OUTCOMES
 from replay_service.server.service import Service
-from replay_service.server.settings import Settings
+from replay_service.settings import Settings
 
 _MOST_LISTED = 100  # the page is rendered between other replies' tokens
 
@@ -47,7 +48,7 @@ def _headline(service: Service) -> str:
 
 def _settings_in_words(settings: Settings) -> str:
     """Those that change what a caller gets. Not the upstream's URL, which may hold a key."""
-    pace = settings.pace
+    pace = Pace.of(settings)
     words = [
         pace.recorded and "recorded timing",
         pace.first_token and f"first token after {pace.first_token * 1000:g} ms",
@@ -57,6 +58,6 @@ def _settings_in_words(settings: Settings) -> str:
         f"on miss: {settings.on_miss}",
         f"on divergence: {settings.on_divergence}",
         settings.validate_observations and "validating observations",
-        *(f"fault {kind}: {rate:g}" for kind, rate in settings.faults),
+        *(f"fault {kind}: {rate:g}" for kind, rate in settings.fault_rates.items()),
     ]
     return " · ".join(word for word in words if isinstance(word, str))

@@ -1,5 +1,6 @@
 """Connections to the one upstream. It follows no redirect, keeps no cookie and uses no proxy from the environment."""
 
+import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,9 +10,9 @@ import httpx
 
 from replay_service.dialects.base import InvalidRequest
 from replay_service.errors import UserError
-from replay_service.server.credentials import carries
+from replay_service.server.credentials import KEY_HEADERS, carries
 from replay_service.server.exchange import Exchange
-from replay_service.server.settings import Settings
+from replay_service.settings import Settings
 
 HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"te", b"trailer"}
@@ -43,6 +44,7 @@ class Upstream:
         self._tls = httpx.create_ssl_context()
         # One connection each: httpx's own pool scans all its connections for every request.
         self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._pooling_loop: asyncio.AbstractEventLoop | None = None
 
     @asynccontextmanager
     async def send(self, exchange: Exchange, body: bytes) -> AsyncIterator[httpx.Response]:
@@ -50,7 +52,8 @@ class Upstream:
         request = httpx.Request(
             method, self._url(exchange), headers=self._headers(exchange), content=body, extensions=timeouts
         )
-        transport = self._idle.pop() if self._idle else httpx.AsyncHTTPTransport(verify=self._tls)
+        pooling = asyncio.get_running_loop() is self._pooling_loop
+        transport = self._idle.pop() if pooling and self._idle else httpx.AsyncHTTPTransport(verify=self._tls)
         try:
             response = await transport.handle_async_request(request)
             try:
@@ -58,14 +61,21 @@ class Upstream:
             finally:
                 await response.aclose()
         finally:
-            if len(self._idle) < _MOST_IDLE:
+            if pooling and len(self._idle) < _MOST_IDLE:
                 self._idle.append(transport)
             else:
                 await transport.aclose()
 
-    async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+    @asynccontextmanager
+    async def keeping_connections(self) -> AsyncIterator[None]:
+        """A connection belongs to its event loop, so it is kept only for one whose end we hear of."""
+        self._pooling_loop = asyncio.get_running_loop()
+        try:
+            yield
+        finally:
+            self._pooling_loop = None
+            while self._idle:
+                await self._idle.pop().aclose()
 
     def _url(self, exchange: Exchange) -> httpx.URL:
         address = exchange.address
@@ -85,14 +95,15 @@ class Upstream:
         own_key, upstream_key = self._settings.api_key, self._settings.upstream_api_key
         headers = [(b"accept-encoding", b"identity")]  # compression would hold tokens back
         for name, value in exchange.scope["headers"]:
-            is_own_key = own_key and (
-                value == own_key.encode() or carries(name.decode(), value.decode("latin-1"), own_key)
-            )
-            is_replaced = upstream_key and name in (b"authorization", b"x-api-key")
+            is_own_key = own_key and (value == own_key.encode() or carries(name, value, own_key))
+            is_replaced = upstream_key and name in KEY_HEADERS
             if not (name in _NOT_PASSED_ON or name.startswith(b"x-replay-") or is_own_key or is_replaced):
                 headers.append((name, value))
-        if upstream_key and exchange.dialect.name == "messages" and "authorization" not in exchange.headers:
-            headers.append((b"x-api-key", upstream_key.encode()))
-        elif upstream_key:
-            headers.append((b"authorization", b"Bearer " + upstream_key.encode()))
+        if upstream_key:
+            vendor = exchange.dialect.vendor
+            in_own_header = vendor.key_header in exchange.headers or not vendor.prefers_bearer
+            if in_own_header and "authorization" not in exchange.headers:
+                headers.append((vendor.key_header.encode(), upstream_key.encode()))
+            else:
+                headers.append((b"authorization", b"Bearer " + upstream_key.encode()))
         return headers

@@ -1,18 +1,14 @@
 """The chart, against a real kube-apiserver. There is no kubelet, so no pod runs."""
 
 import base64
-import json
 import secrets
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import typer
 import yaml
 from deployment_tools import CHART, attempt, background, free_ports, only, pod, rendered, run, template, wait_for_200
 from support import DEMO
-
-from replay_service.cli.serving import serve
 
 pytestmark = pytest.mark.deployment
 
@@ -128,15 +124,6 @@ def test_a_mistake_in_the_values_is_named(values, complaint):
     done = template(values)
     assert done.returncode != 0
     assert complaint in done.stderr
-
-
-def test_the_schema_has_the_options_of_serve():
-    app = typer.Typer(add_completion=False)
-    app.command()(serve)
-    options = {option.opts[0].removeprefix("--") for option in typer.main.get_command(app).params}
-    not_settings = {"paths", "host", "port", "api-key", "upstream-api-key", "journal", "output"}
-    schema = json.loads((CHART / "values.schema.json").read_text())
-    assert set(schema["properties"]["settings"]["properties"]) == options - not_settings
 
 
 def test_values_work_as_typed_on_the_command_line():

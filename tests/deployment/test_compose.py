@@ -9,7 +9,7 @@ from deployment_tools import compose, run
 from support import ROOT
 
 from replay_service.cli.serving import serve
-from replay_service.server.settings import Settings
+from replay_service.settings import Settings
 
 pytestmark = pytest.mark.deployment
 

@@ -15,7 +15,7 @@ import yaml
 from deployment_tools import CHART, background, free_ports, run, wait_for_200
 from support import ROOT, chat_body, events_of, history, result, store, task, user, wait_until
 
-from replay_service.experiments.service_process import running_service
+from replay_service.process.service import running_service
 from replay_service.server.metrics import Metrics
 from replay_service.trajectory import Message
 

@@ -6,18 +6,21 @@ from sweeping import cli
 
 from replay_service import jsontext
 from replay_service.errors import UserError
-from replay_service.experiments.findings import percent
-from replay_service.formats import journal
+from replay_service.experiments.report.findings import percent
+from replay_service.files import journal
 
 
 def call(turn, started, ended, run="r", **fields):
     known = {"instance": "a", "attempt": 0, "api": "chat", "outcome": "hit", "completed": True, "recorded_turns": 3}
-    return journal.Call(run=run, turn=turn, started=started, ended=ended, **known | fields)
+    return journal.JournalCall(run=run, turn=turn, started=started, ended=ended, **known | fields)
 
 
 def report_of(folder, *files, dropped=None):
     for number, calls in enumerate(files):
-        lines = [*(journal.Line(call=call) for call in calls), *([journal.Line(dropped=dropped)] if dropped else [])]
+        lines = [
+            *(journal.JournalLine(call=call) for call in calls),
+            *([journal.JournalLine(dropped=dropped)] if dropped else []),
+        ]
         data = b"".join(jsontext.dumps_struct(line) + b"\n" for line in lines)
         (folder / f"calls-{number}.jsonl").write_bytes(journal.HEADER + data)
     return json.loads(cli("report", folder, "--json")[1])

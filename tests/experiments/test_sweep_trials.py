@@ -12,8 +12,8 @@ from sweeping import AGENT, Workplace, cli, counts, is_running
 
 from replay_service.errors import UserError
 from replay_service.experiments.prompts import prompt_of
-from replay_service.experiments.sweep_folder import Settings
-from replay_service.experiments.sweep_service import listening_host
+from replay_service.experiments.sweep.service import listening_host
+from replay_service.experiments.sweep_folder import SweepSettings
 
 ODD_ID = "../a b/é?#%41$(x)[red]\x1b"
 
@@ -189,7 +189,7 @@ def test_the_command_must_follow_two_dashes(tmp_path):
     [(None, "127.0.0.1"), ("localhost", "127.0.0.1"), ("::1", "::1"), ("host.docker.internal", "0.0.0.0")],
 )
 def test_the_service_stays_on_loopback_unless_trials_are_elsewhere(reachable, listening):
-    settings = Settings(paths=[], levels=[], command=[], directory="", task_pattern="", reachable_host=reachable)
+    settings = SweepSettings(paths=[], levels=[], command=[], directory="", task_pattern="", reachable_host=reachable)
     assert listening_host(settings) == listening
     assert listening_host(replace(settings, host="127.0.0.2")) == "127.0.0.2"
 
@@ -214,3 +214,10 @@ TASK = 'Fix it.\n\n    indented  "code"\n""\nThanks.'
 )
 def test_the_prompt_is_the_task_as_the_user_gave_it(messages):
     assert prompt_of(trajectory(*map(user, messages), turn("done"))) == TASK
+
+
+def test_with_several_workers_every_call_still_reaches_its_trial(tmp_path):
+    place = Workplace(tmp_path, *(task(f"t{number}") for number in range(6)))
+    place.sweep("--concurrency-sweep=6", "--workers=3", "--cache-bytes=0", "--stall-time=1")
+    assert counts(place.report()) == [(6, 6, 6, 0, 0, 0, 0, 0, 18)]
+    assert len(list((place.out / "journal").iterdir())) == 3

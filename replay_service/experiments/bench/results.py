@@ -1,13 +1,13 @@
 """What a bench run found."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
 from replay_service.experiments.bench.call import Sample
+from replay_service.experiments.statistics import percentile
 
 FORMAT = "replay-service-bench"
 VERSION = 1
@@ -62,11 +62,6 @@ class Results(Struct, kw_only=True):
     phases: list[Phase]
 
 
-def percentile(values: Sequence[float], share: float) -> float:
-    """By nearest rank, of sorted values."""
-    return values[max(0, math.ceil(share * len(values)) - 1)]
-
-
 def is_saturated(cpu: float, lag_ms: float) -> bool:
     return cpu > _BUSY_SHARE or lag_ms > _LATE_LOOP_MS
 
@@ -111,4 +106,4 @@ def results_of(phases: list[Phase], long_history_bytes: int) -> Results:
 
 def _spread(values: Iterable[float | None]) -> Spread | None:
     ordered = sorted(value for value in values if value is not None)
-    return Spread(percentile(ordered, 0.5), percentile(ordered, 0.99)) if ordered else None
+    return Spread(percentile(ordered, 50), percentile(ordered, 99)) if ordered else None

@@ -21,11 +21,11 @@ from replay_service.experiments.bench.results import (
     Results,
     errors_in,
     is_saturated,
-    percentile,
     results_of,
     times_of,
 )
 from replay_service.experiments.bench.sessions import Session
+from replay_service.experiments.statistics import percentile
 
 # Told of each phase's title and number of calls; what it returns is called after each call.
 Progress = Callable[[str, int], Callable[[], None]]
@@ -42,7 +42,7 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     url: str
     api_key: str | None = None
     model: str | None = None
@@ -72,7 +72,11 @@ def endpoint(url: str) -> str:
 
 class Bench:
     def __init__(
-        self, plan: Plan, sessions: Sequence[Session], progress: Progress, now: Callable[[], float] = time.monotonic
+        self,
+        plan: BenchPlan,
+        sessions: Sequence[Session],
+        progress: Progress,
+        now: Callable[[], float] = time.monotonic,
     ) -> None:
         self._plan, self._sessions, self._progress, self._now = plan, sessions, progress, now
         self._url, self._gap = endpoint(plan.url), parse_gap(plan.gap)
@@ -115,7 +119,7 @@ class Bench:
             await asyncio.gather(*(self._fill_slot(waiting, samples, advance) for _ in range(slots)))
         finally:
             probe.cancel()
-        busy, lag_ms = (time.process_time() - cpu) / (time.monotonic() - wall), percentile(sorted(lags), 0.99) * 1000
+        busy, lag_ms = (time.process_time() - cpu) / (time.monotonic() - wall), percentile(lags, 99) * 1000
         return Phase(
             kind=kind,
             sessions=slots,

@@ -9,12 +9,12 @@ from typing import Any
 from replay_service import jsontext
 from replay_service.dialects.base import Split
 from replay_service.dialects.chat import write_message
-from replay_service.matching.library import Library
+from replay_service.library.index import Library
 from replay_service.trajectory import Message, Timing, Tool, Trajectory, Turn
 
 
 @dataclass(frozen=True)
-class Step:
+class SessionTurn:
     messages: Sequence[Message]
     tools: Sequence[Tool]
     reply: Turn
@@ -42,7 +42,7 @@ class Session:
     instance: str
     attempt: int
     model: str | None
-    steps: Sequence[Step]
+    steps: Sequence[SessionTurn]
 
 
 def sessions_of(
@@ -56,7 +56,7 @@ def sessions_of(
     return sessions
 
 
-def _steps(trajectory: Trajectory, name: str, max_turns: int | None, split: Split | None) -> list[Step]:
+def _steps(trajectory: Trajectory, name: str, max_turns: int | None, split: Split | None) -> list[SessionTurn]:
     @cache
     def tokens_in(message: Message) -> int:
         texts = [message.text, *(call.name + call.arguments for call in message.calls)]
@@ -64,7 +64,7 @@ def _steps(trajectory: Trajectory, name: str, max_turns: int | None, split: Spli
 
     called = dict.fromkeys(call.name for turn in trajectory.turns for call in turn.calls)
     tools: Sequence[Tool] = [{"name": tool, "parameters": {"type": "object"}} for tool in called]
-    steps: list[Step] = []
+    steps: list[SessionTurn] = []
     for turn, request in islice(((t, request) for t, request in trajectory.requests() if not t.side), max_turns):
         if not any(message.role == "user" for message in request):  # a log without prompts
             request = [Message("user", f"# Task: {name}"), *request]
@@ -75,7 +75,7 @@ def _steps(trajectory: Trajectory, name: str, max_turns: int | None, split: Spli
         )
         prefix_tokens = sum(tokens_in(message) for message, _ in shared) if split else None
         steps.append(
-            Step(request, tools, turn, _gap(before.reply.timing if before else None, turn.timing), prefix_tokens)
+            SessionTurn(request, tools, turn, _gap(before.reply.timing if before else None, turn.timing), prefix_tokens)
         )
     return steps
 

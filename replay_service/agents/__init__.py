@@ -1,0 +1,89 @@
+"""One module or folder for each agent or harness: its profile, and the reader of its logs."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from replay_service.agents import (
+    benchmaker,
+    claude_code,
+    cline,
+    codex,
+    harbor,
+    mini_swe_agent,
+    opencode,
+    openhands,
+    pi,
+    plain_messages,
+    swe_agent,
+    terminus,
+    verifiers,
+)
+from replay_service.agents.profile import LoggedTrial, Profile, ToolStatus
+from replay_service.trajectory import Message
+
+# The first that recognises a log or a status takes it, so the loosest patterns come last.
+PROFILES = (
+    benchmaker.PROFILE,
+    harbor.PROFILE,
+    terminus.PROFILE,
+    mini_swe_agent.PROFILE,
+    swe_agent.PROFILE,
+    claude_code.PROFILE,
+    codex.PROFILE,
+    openhands.PROFILE,
+    verifiers.PROFILE,
+    pi.PROFILE,
+    cline.PROFILE,
+    opencode.PROFILE,
+    plain_messages.PROFILE,
+)
+_BY_NAME = {profile.name: profile for profile in PROFILES if not profile.hosts_agents}
+_BY_USER_AGENT = [(profile.user_agents, profile) for profile in PROFILES if profile.user_agents]
+
+
+def _status_by_any(result: Message, tool: str) -> ToolStatus | None:
+    for profile in [profile for profile in PROFILES if tool in profile.file_tools] or PROFILES:
+        if status := profile.status_of(result, tool):
+            return status
+    return None
+
+
+def _any_agent() -> Profile:
+    merged: dict[str, Any] = {
+        field.name: tuple(dict.fromkeys(item for profile in PROFILES for item in getattr(profile, field.name)))
+        for field in fields(Profile)
+        if field.default == ()
+    }
+    merged["status_readers"] = (_status_by_any,)
+    return Profile(name="unknown", **merged)
+
+
+# For text whose agent is unknown: every agent's patterns.
+ANY_AGENT = _any_agent()
+
+
+def profile_named(name: str | None) -> Profile:
+    return _BY_NAME.get(name or "", ANY_AGENT)
+
+
+def profile_of_request(headers: Mapping[str, str]) -> Profile:
+    user_agent = headers.get("user-agent", "")
+    for starts, profile in _BY_USER_AGENT:
+        if user_agent.startswith(starts):
+            return profile
+    return ANY_AGENT
+
+
+def session_of_request(headers: Mapping[str, str]) -> str | None:
+    return next(filter(None, map(headers.get, ("x-session-id", *ANY_AGENT.session_headers))), None)
+
+
+def declares_side_call(headers: Mapping[str, str]) -> bool:
+    return any(profile.declares_side_call(headers) for profile in PROFILES if profile.declares_side_call)
+
+
+def trial_of(log: Path) -> LoggedTrial | None:
+    """The trial of a job whose folder holds `log`."""
+    return next(filter(None, (profile.trial_of(log) for profile in PROFILES if profile.trial_of)), None)

@@ -1,0 +1,30 @@
+"""Claude Code."""
+
+import re
+
+from replay_service.agents.claude_code import log
+from replay_service.agents.profile import EXIT_CODE, Profile, ToolStatus
+from replay_service.trajectory import Message
+
+_FLAGGED_CODE = re.compile(rf"(?:Error: )?Exit code {EXIT_CODE}")
+
+
+def _status(result: Message, tool: str) -> ToolStatus | None:
+    """Unless the result is flagged, its text is the tool's own output, whatever that looks like."""
+    return ToolStatus(False, int(found[1])) if result.is_error and (found := _FLAGGED_CODE.match(result.text)) else None
+
+
+PROFILE = Profile(
+    name="claude-code",
+    readers=(log.READER,),
+    user_agents=("claude-cli/",),
+    session_headers=("x-claude-code-session-id",),
+    injected_tags=(
+        "system-reminder",
+        "local-command-caveat",
+        "local-command-stdout",
+        "ide_opened_file",
+        "ide_selection",
+    ),
+    status_readers=(_status,),
+)

@@ -1,0 +1,5 @@
+"""Cline. Its logs are not read: record it."""
+
+from replay_service.agents.profile import Profile
+
+PROFILE = Profile(name="cline", injected_tags=("environment_details",))

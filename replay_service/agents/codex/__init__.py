@@ -1,0 +1,52 @@
+"""Codex."""
+
+import re
+from collections.abc import Mapping
+
+from replay_service import jsontext
+from replay_service.agents.codex import log
+from replay_service.agents.common.values import dig
+from replay_service.agents.profile import ENDING_CHARACTERS, EXIT_CODE, FAILED, Profile, ToolStatus
+from replay_service.trajectory import Message
+
+_LEADING_CODE = re.compile(
+    rf"(?:(?:Chunk ID|Wall time): .*\n){{0,2}}(?:Process exited with code |(?:Output:\n)?Exit code: ){EXIT_CODE}"
+)
+_CLOSING_CODE = re.compile(rf'"metadata":\s*\{{"exit_code":\s*{EXIT_CODE}[^\n]*\s*\Z')
+
+
+def _status(result: Message, tool: str) -> ToolStatus | None:
+    if found := _LEADING_CODE.match(result.text) or _CLOSING_CODE.search(result.text[-ENDING_CHARACTERS:]):
+        return ToolStatus.of_exit(found[1])
+    return FAILED if result.text.startswith("apply_patch verification failed") else None
+
+
+def _without_agents_file(text: str) -> str:
+    return text.rpartition("</INSTRUCTIONS>")[2] if text.startswith("# AGENTS.md instructions") else text
+
+
+def _is_compaction(headers: Mapping[str, str]) -> bool:
+    try:
+        metadata = headers.get("x-codex-turn-metadata")
+        return metadata is not None and dig(jsontext.loads(metadata), "request_kind") == "compaction"
+    except ValueError:
+        return False
+
+
+PROFILE = Profile(
+    name="codex",
+    readers=(log.READER,),
+    user_agents=("codex",),
+    session_headers=("session-id",),
+    injected_tags=(
+        "environment_context",
+        "user_instructions",
+        "turn_aborted",
+        "recommended_plugins",
+        "subagent_notification",
+    ),
+    unwrappers=(_without_agents_file,),
+    status_readers=(_status,),
+    side_call_phrases=("handoff summary", "context checkpoint"),
+    declares_side_call=_is_compaction,
+)

@@ -1,0 +1,56 @@
+"""What a reader of one log format is."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from replay_service.files.records import LogFile
+from replay_service.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Errored:
+    """A rollout that its harness marks as failed to run."""
+
+    trajectory: Trajectory
+    reason: str
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A checked trajectory with only main turns and no prompts, still as the text that it came in.
+
+    An index needs just its outline, and building the turns would take most of a large store's time to start.
+    """
+
+    header: Trajectory  # without turns
+    fingerprints: Sequence[Hashable]
+    data: bytes
+    unpack: Callable[[bytes], Trajectory]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reader:
+    name: str
+    recognises: Callable[[dict[str, Any]], bool]  # given one of the file's first records
+    read: Callable[[LogFile], Iterator[Trajectory | Errored | Packed]]
+    marks: bytes  # a pattern that gives the format away in a file that cannot be parsed
+    suffixes: tuple[str, ...] = ()  # its own, beside .json and .jsonl
+    validated: bool = False  # it checks every value's type itself
+    after_preamble: bool = False  # other records may come before the first that it recognises
+    console_line: bytes | None = None  # a pattern for a line of it, where a harness mixes stderr in
+    converted: bool = False  # written from an agent's own log, which holds more
+    single_requests: bool = False  # a file may hold just one request of a run
+
+
+def rows_of(file: LogFile, field: str, is_item: Callable[[Any], bool]) -> Iterator[dict[str, Any]]:
+    """Each run as an object with its items under `field`. A file may also hold bare lists, or one item a line."""
+    loose = []
+    for value in file.values():
+        for row in value if isinstance(value, list) and value and not is_item(value[0]) else [value]:
+            if is_item(row):
+                loose.append(row)
+            else:
+                yield {field: row} if isinstance(row, list) else row
+    if loose:
+        yield {field: loose}

@@ -1,0 +1,18 @@
+"""opencode. Its logs are not read: record it."""
+
+from replay_service.agents.profile import Profile
+
+
+def _unquoted(text: str) -> str:
+    """`opencode run` wraps its task in quotes."""
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
+
+
+PROFILE = Profile(
+    name="opencode",
+    user_agents=("opencode/",),
+    injected_tags=("system-reminder",),
+    unwrappers=(_unquoted,),
+    side_call_phrases=("title generator",),
+    transcript_marks=(r"\[assistant(?: tool calls?)?\]:",),
+)

@@ -1,0 +1,97 @@
+"""terminus-2's replies. The model writes JSON or XML text, and Harbor stores prose and invented tool calls."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from replay_service.agents.profile import (
+    Profile,
+)
+from replay_service.dialects.base import objects, text_of
+from replay_service.files.records import LogFile
+from replay_service.trajectory import Message
+
+NAME = "terminus-2"
+SUMMARISER = "terminus-2-summarization"
+
+_COMMAND, _DONE = "bash_command", "mark_task_complete"
+_PROSE = re.compile(r"(?:Analysis: (.*?))?(?:(?:\A|\n)Plan: (.*))?", re.DOTALL)
+_EPISODE = re.compile(r"call_(\d+)_")
+_REFUSED = "Previous response had parsing errors"
+
+
+def is_digest(text: str, calls: Sequence[dict[str, Any]], results: Sequence[dict[str, Any]]) -> bool:
+    """False for the steps that Harbor keeps verbatim: all with `raw_content`, and those that it could not parse."""
+    if any(call["function_name"] not in (_COMMAND, _DONE) for call in calls):
+        return False
+    refused = any(text_of(result.get("content")).startswith(_REFUSED) for result in results)
+    return bool(calls) or (not refused and _PROSE.fullmatch(text) is not None)
+
+
+def reply_text(
+    text: str, calls: Sequence[dict[str, Any]], parser: str | None, folder: Path, number: int
+) -> tuple[str, bool]:
+    """What the model wrote in its reply `number`, and whether that had to be rebuilt."""
+    if (prose := _PROSE.fullmatch(text)) is None:
+        return text, False
+    analysis, plan = prose[1] or "", prose[2] or ""
+    commands = [call["arguments"] for call in calls if call["function_name"] == _COMMAND]
+    episode = _EPISODE.match(calls[0].get("tool_call_id") or "") if calls else None
+    saved = _saved_response(folder, episode[1] if episode else str(number))
+    pieces = [analysis, plan, *(command["keystrokes"] for command in commands)]
+    if saved and any(pieces) and all(_holds(saved, piece) for piece in pieces):
+        return saved, False
+    done = any(call["function_name"] == _DONE for call in calls)
+    if parser == "xml":
+        return _xml(analysis, plan, commands, done), True
+    reply = {"analysis": analysis, "plan": plan, "commands": commands, "task_complete": done}
+    return json.dumps(reply, indent=2, ensure_ascii=False), True
+
+
+def _saved_response(folder: Path, episode: str) -> str | None:
+    path = folder / f"episode-{episode}" / "response.txt"
+    try:
+        return path.read_bytes().decode() if path.is_file() else None
+    except (OSError, UnicodeDecodeError):
+        return None
+
+
+def _holds(response: str, piece: str) -> bool:
+    spellings = piece, json.dumps(piece)[1:-1], json.dumps(piece, ensure_ascii=False)[1:-1]
+    return any(spelling in response for spelling in spellings)
+
+
+def _xml(analysis: str, plan: str, commands: Sequence[dict[str, Any]], done: bool) -> str:
+    """Its parser takes the text between the tags as it stands, so nothing is escaped."""
+    keystrokes = "".join(
+        f'<keystrokes duration="{command.get("duration", 1.0)}">{command["keystrokes"]}</keystrokes>\n'
+        for command in commands
+    )
+    return (
+        f"<response>\n<analysis>\n{analysis}\n</analysis>\n<plan>\n{plan}\n</plan>\n"
+        f"<commands>\n{keystrokes}</commands>\n<task_complete>{json.dumps(done)}</task_complete>\n</response>"
+    )
+
+
+def questions(references: Sequence[dict[str, Any]], file: LogFile) -> list[Message]:
+    """The exchange that follows the task in the history after a summary. Only a sibling file has it."""
+    for reference in references:
+        name = Path(reference.get("trajectory_path") or "").name
+        if name.endswith("-questions.json") and (path := file.path.with_name(name)).is_file():
+            document: Any = next(LogFile(path, lambda warning: None).records(), {})
+            return [
+                Message("assistant" if step["source"] == "agent" else "user", text_of(step.get("message")))
+                for step in objects(document, "steps")
+            ]
+    file.warn("the files of a summarisation are missing, so a replay cannot get past it")
+    return []
+
+
+PROFILE = Profile(
+    name=NAME,
+    volatile_text=(r"\nCurrent terminal state:[\s\S]*",),  # its prompt ends with a screen that names the host
+    task_templates=(r"You are an AI assistant.*?\nTask Description:\n(.*)\nCurrent terminal state:",),
+    side_call_phrases=("hand off your work",),
+)

@@ -1,0 +1,114 @@
+"""verifiers: `results.jsonl` of v0, and `traces.jsonl` of v1 with one trace or one episode a line."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from replay_service.agents.common.chatlog import ChatLog, messages_of
+from replay_service.agents.common.reader import Errored, Reader
+from replay_service.agents.common.values import dig, id_of, number_of, reward_of, timing_of, tools_of
+from replay_service.agents.verifiers.trace import runs_in
+from replay_service.dialects.base import count_in, objects
+from replay_service.files.records import LogFile
+from replay_service.trajectory import Trajectory, Usage
+
+_TRACE_VERSION = 1
+
+
+def _read(file: LogFile) -> Iterator[Trajectory | Errored]:
+    for row in file.records():
+        if "traces" in row:
+            traces = objects(row, "traces")
+            if not traces:
+                yield _outcome(Trajectory(()), _failure(row))
+            for trace in traces:
+                yield from _read_trace(trace, _failure(trace) or _failure(row), file)
+        elif "nodes" in row:
+            yield from _read_trace(row, _failure(row), file)
+        else:
+            yield _outcome(_rollout(row), _error_name(row["error"]) if row.get("error") else None)
+
+
+def _outcome(trajectory: Trajectory, failure: str | None) -> Trajectory | Errored:
+    return Errored(trajectory, failure) if failure else trajectory
+
+
+def _failure(record: dict[str, Any]) -> str | None:
+    errors = record.get("errors")
+    if record.get("ok", not errors):
+        return None
+    return _error_name(errors[-1]) if errors else str(record.get("stop_condition") or "not ok")
+
+
+def _error_name(error: Any) -> str:
+    return str(dig(error, "type") or dig(error, "error") or error)[:200]
+
+
+def _read_trace(trace: dict[str, Any], failure: str | None, file: LogFile) -> Iterator[Trajectory | Errored]:
+    if trace.get("version", 1) > _TRACE_VERSION:
+        raise file.error(f"trace version {trace['version']} is newer than this release reads")
+    task = dig(trace, "task", "data") or trace.get("task")
+    scores = [
+        reward["score"] * reward.get("weight", 1) if isinstance(reward, dict) else reward
+        for reward in (trace.get("rewards") or {}).values()
+        if reward is not None
+    ]
+    model = next((call["model"] for call in objects(trace, "calls") if call.get("model")), None)
+    session = id_of(trace.get("id"))
+    for number, log in enumerate(runs_in(trace)):
+        trajectory = Trajectory(
+            log.turns,
+            id_of(dig(task, "idx")),
+            model=model,
+            agent="verifiers",
+            reward=number_of(sum(scores)) if scores else None,
+            session=f"{session}/{number}" if number else session,
+            parent_session=session if number else None,
+            trailing=log.trailing,
+        )
+        yield _outcome(trajectory, failure)
+
+
+def _rollout(row: dict[str, Any]) -> Trajectory:
+    """v0. An assistant message in the prompt is an example, not a reply."""
+    log = ChatLog(tools_of(row.get("tool_defs") or row.get("oai_tools") or dig(row, "info", "oai_tools")))
+    for message in _messages(row, "prompt", "user"):
+        log.add(*messages_of(message))
+    log.take(_messages(row, "completion", "assistant"))
+    turns = list(log.turns)
+    spans = dig(row, "timing", "model", "spans") or ()
+    if len(spans) == len(turns):
+        turns = [
+            replace(turn, timing=timing_of(number_of(span.get("start")), ended=number_of(span.get("end"))))
+            for turn, span in zip(turns, spans, strict=True)
+        ]
+    if len(turns) == 1:  # only then does a fact about the rollout describe a call
+        if total := row.get("token_usage"):
+            turns[0] = replace(turns[0], usage=Usage(count_in(total, "input_tokens"), count_in(total, "output_tokens")))
+        if row.get("is_truncated") and row.get("stop_condition") != "prompt_too_long":
+            turns[0] = replace(turns[0], finish_reason="length")
+    instance_id = id_of(row.get("example_id", row.get("id")))
+    reward = reward_of(row.get("reward"))
+    return Trajectory(tuple(turns), instance_id, None, row.get("model"), "verifiers", reward, trailing=log.trailing)
+
+
+def _messages(row: dict[str, Any], field: str, role: str) -> list[dict[str, Any]]:
+    value = row[field]
+    return (
+        [{"role": role, "content": value}] if value and isinstance(value, str) else objects(row, field) if value else []
+    )
+
+
+def _recognises(record: dict[str, Any]) -> bool:
+    fields = record.keys()
+    return (
+        fields >= {"prompt", "completion", "reward"}
+        or fields >= {"traces", "task"}
+        or fields >= {"nodes", "task", "id"}
+    )
+
+
+READER = Reader(
+    name="verifiers", recognises=_recognises, read=_read, marks=rb'"(traces|completion)"\s*:\s*\[|"sampled"\s*:'
+)

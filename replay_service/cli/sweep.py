@@ -1,0 +1,152 @@
+"""`sweep`."""
+
+import math
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from replay_service.cli import reporting
+from replay_service.cli.options import with_options
+from replay_service.cli.printing import printable
+from replay_service.errors import UserError
+from replay_service.settings import Settings, as_arguments
+
+_COMMAND = "replay_service.command"
+_INTERRUPTED = 130
+_KEPT_BY_NAME = ("task", "exclude_task", "task_pattern", "include_errored")  # a sweep's file has fields for these
+
+
+class TakesCommand(TyperCommand):
+    """The parser drops `--`, and could then not tell the paths from the command."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        ctx.meta[_COMMAND] = args[cut + 1 :]
+        return super().parse_args(ctx, args[:cut])
+
+
+def _own(name: str, metavar: str | None, description: str, *aliases: str, **settings: Any) -> Any:
+    """Not read from the environment, where REPLAY_ATTEMPTS and the like are what a sweep tells its commands."""
+    return typer.Option(name, *aliases, metavar=metavar, help=description, **settings)
+
+
+@with_options("sweep")
+def sweep(
+    context: typer.Context,
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="PATH... -- COMMAND", help="Logs, and what runs one trial.")
+    ] = None,
+    levels: Annotated[str, _own("--concurrency-sweep", "N,N,...", "How many trials run at once, by level.")] = "1",
+    output: Annotated[Path | None, _own("--output", "DIR", "A new or empty folder.", "-o")] = None,
+    resume: Annotated[Path | None, _own("--resume", "DIR", "Finish this sweep. Takes no other option.")] = None,
+    verify: Annotated[str | None, _own("--verify", "COMMAND", "A trial passes if this exits 0. No shell.")] = None,
+    job: Annotated[bool, _own("--job", None, "COMMAND is a harness that runs a whole level.")] = False,
+    attempts: Annotated[
+        int | None, _own("--attempts", "N", "Trials for each task. Default: one for each recording.", min=1)
+    ] = None,
+    n_tasks: Annotated[int | None, _own("--n-tasks", "N", "Take only the first N tasks.", min=1)] = None,
+    timeout: Annotated[float | None, _own("--timeout", "SECONDS", "For each run of a command.", min=0.001)] = None,
+    fail_on: reporting.FailOn = None,
+    reachable_host: Annotated[
+        str | None, _own("--reachable-host", "HOST", "This machine's name, for trials in containers or elsewhere.")
+    ] = None,
+    host: Annotated[
+        str | None, _own("--host", "HOST", "The address to listen on. Default: loopback, or all with --reachable-host.")
+    ] = None,
+    port: Annotated[int, _own("--port", "PORT", "0 takes a free one.", min=0, max=65535)] = 0,
+    **options: Any,
+) -> None:
+    """Run an agent on every recorded task at each concurrency, and show where the result changes.
+
+    COMMAND runs in this directory, with no shell. It gets OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, a key
+    in OPENAI_API_KEY and ANTHROPIC_API_KEY, REPLAY_CONCURRENCY, and REPLAY_INSTANCE_ID, REPLAY_PROMPT_FILE and
+    REPLAY_TRIAL_DIR. With --job, those three give way to REPLAY_TASKS_FILE (an id a line), REPLAY_ATTEMPTS and
+    REPLAY_JOB_DIR, under which each trial leaves a folder with Harbor's result.json.
+    """
+    from replay_service.cli.progress import sweep_progress
+    from replay_service.experiments.sweep import run as sweeps
+    from replay_service.experiments.sweep_folder import SweepFolder, SweepSettings
+
+    command = context.meta[_COMMAND]
+    folder, settings = resume or output, None
+    if resume:
+        sources = {name: context.get_parameter_source(name) for name in context.params if name != "resume"}
+        if command or any(source and source.name == "COMMANDLINE" for source in sources.values()):
+            raise UserError("--resume takes no other option, path or command: the sweep's folder holds its settings")
+    elif not (paths and output and command):
+        lacking = "PATH" if not paths else "-o DIR" if not output else "`-- COMMAND`"
+        raise UserError(f"{lacking} is missing: sweep PATH... --concurrency-sweep 1,5,25 -o DIR -- COMMAND...")
+    else:
+        _check(job, verify, timeout, reachable_host)
+        served = Settings.of(**options)
+        if served.tokenizer and Path(served.tokenizer).exists():  # a resume may start in another directory
+            options["tokenizer"] = Path(served.tokenizer).resolve()
+        settings = SweepSettings(
+            paths=[str(path.absolute()) for path in paths],
+            levels=_levels(levels),
+            command=command,
+            directory=str(Path.cwd()),
+            verify=None if verify is None else _words(verify),
+            job=job,
+            attempts=attempts,
+            tasks=list(served.task),
+            excluded_tasks=list(served.exclude_task),
+            n_tasks=n_tasks,
+            task_pattern=served.task_pattern,
+            include_errored=served.include_errored,
+            timeout=timeout,
+            host=host,
+            port=port,
+            reachable_host=reachable_host,
+            serve_options=list(as_arguments({k: v for k, v in options.items() if k not in _KEPT_BY_NAME})),
+            fail_on=reporting.conditions(fail_on),
+        )
+    assert folder is not None
+    shown = printable(shlex.quote(str(folder)))
+    try:
+        with sweep_progress() as progress:
+            result = sweeps.start(settings, folder, progress) if settings else sweeps.resume(folder, progress)
+    except KeyboardInterrupt:
+        advice = f" Continue with: replay-service sweep --resume {shown}"
+        print(f"Interrupted.{advice if SweepFolder(folder).settings_file.exists() else ''}", file=sys.stderr)
+        raise typer.Exit(_INTERRUPTED) from None
+    if result.was_complete:
+        print("This sweep is complete: there is nothing to resume.\n")
+    reporting.print_report(result.report)
+    print(f"\nFor timelines and outputs side by side: replay-service report {shown} --html report.html")
+    if not result.was_complete:
+        reporting.exit_on_failures(result.report, result.settings.fail_on)
+
+
+def _check(job: bool, verify: str | None, timeout: float | None, reachable_host: str | None) -> None:
+    if job and verify is not None:
+        raise UserError("--verify does not go with --job: the harness's result.json files hold the verdicts")
+    if timeout is not None and not math.isfinite(timeout):
+        raise UserError("--timeout must be a finite number")
+    if reachable_host is not None and not re.fullmatch(r"[\w.-]+|[0-9a-fA-F.]*(:[0-9a-fA-F.]*){2,}", reachable_host):
+        raise UserError(f"--reachable-host takes a name or an address with no scheme or port, not {reachable_host!r}")
+
+
+def _levels(text: str) -> list[int]:
+    levels = [int(part) if re.fullmatch(r"\s*[0-9]{1,6}\s*", part) else 0 for part in text.split(",")]
+    if 0 in levels or len(set(levels)) < len(levels):
+        raise UserError(f"--concurrency-sweep takes different whole numbers from 1, such as 1,5,25, not {text!r}")
+    return levels
+
+
+def _words(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UserError(f"--verify cannot be split into words: {error}") from None
+    if not words:
+        raise UserError("--verify is empty")
+    # `true && false` would run `true`, and pass.
+    if operator := next((word for word in words if word in ("&&", "||", "|") and f" {word} " in command), None):
+        raise UserError(f"--verify runs with no shell, so `{operator}` would be an argument: use sh -c '...'")
+    return words

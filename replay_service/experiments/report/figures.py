@@ -1,0 +1,259 @@
+"""The figures of a sweep or of a bare journal. The field names are those of `report --json`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+from msgspec import Struct
+
+from replay_service.errors import UserError
+from replay_service.experiments.calls import (
+    Incident,
+    Span,
+    Trace,
+    incident_of,
+    is_answered,
+    is_divergence,
+    is_miss,
+    traces_in,
+)
+from replay_service.experiments.statistics import percentile
+from replay_service.experiments.sweep_folder import Status, SweepFolder, Trial, owns
+from replay_service.files import journal
+from replay_service.files.documents import Document
+
+_NOTABLE_LAG_SECONDS = 0.1
+
+
+class TrialReport(Struct, kw_only=True):
+    concurrency: int
+    number: int | None = None
+    instance: str
+    attempt: int | None
+    run: str | None
+    status: Status | None = None  # None: calls that no verdict belongs to
+    error: str | None = None
+    exit_code: int | None = None
+    verify_exit_code: int | None = None
+    reward: float | None = None
+    log: str | None = None
+    calls: int
+    turns: int
+    recorded_turns: int | None
+    stopped_short: bool
+    misses: int
+    divergences: int
+    first_miss: Incident | None
+    first_divergence: Incident | None
+    seconds: float
+    timeline: list[Span]
+
+
+class Level(Struct, kw_only=True):
+    concurrency: int
+    passed: int | None  # None in a bare journal, which holds no verdicts
+    total: int  # trials that have ended, errored ones included
+    accuracy: float | None
+    errored: int
+    missing: int
+    misses: int
+    divergences: int
+    stopped_short: int
+    calls: int
+    mean_reward: float | None
+    peak_concurrency: int
+    sandbox_p50_seconds: float | None
+    sandbox_p95_seconds: float | None
+    lag_p95_seconds: float | None
+    lag_max_seconds: float | None
+
+
+class Report(Document, kw_only=True):
+    FORMAT = "replay-service-report"
+
+    source: Literal["sweep", "journal"]
+    complete: bool  # no trial is missing or errored, and no journal line is lost
+    levels: list[Level]
+    stray_calls: int = 0  # they came without a trial's base URL, so they are in no level
+    stray_misses: int = 0
+    stray_divergences: int = 0
+    notes: list[str]  # whatever limits the trust that the figures deserve
+    trials: list[TrialReport]
+
+
+def report_of(path: Path) -> Report:
+    folder = SweepFolder(path)
+    if folder.settings_file.exists():
+        return report_of_sweep(folder)
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder" if path.exists() else f"there is no folder {path}")
+    if not any(path.glob(journal.FILE_PATTERN)):
+        raise UserError(f"{path} holds neither a sweep (sweep.json) nor a journal ({journal.FILE_PATTERN})")
+    warnings: list[str] = []
+    tally = _Tally(0)
+    for trace in traces_in(journal.read(path, warnings.append)):
+        tally.add_trace(trace)
+    tally.concurrency = _peak(tally.lifetimes)
+    for row in tally.rows:
+        row.concurrency = tally.concurrency
+    notes = ["A journal holds no verdicts. Its concurrency is the most runs that were under way at once.", *warnings]
+    levels = [tally.level(None)]
+    return Report(
+        source="journal", complete=not warnings, levels=levels, notes=notes + tally.notes(), trials=tally.rows
+    )
+
+
+def report_of_sweep(folder: SweepFolder) -> Report:
+    sweep = folder.sweep()
+    planned, notes = len(sweep.trials), []
+    tallies = {concurrency: _Tally(concurrency) for concurrency in sorted(sweep.settings.levels)}
+    for trial in folder.trials(sweep):
+        tallies[trial.concurrency].add_trial(trial, sweep.trials[trial.number].recorded_turns)
+    for job in folder.jobs():
+        for trace in traces_in(job.other_calls):
+            tallies[job.concurrency].add_trace(trace)
+        if job.error or job.exit_code:
+            notes.append(f"At {job.concurrency}, the harness {job.error or f'exited with {job.exit_code}'}.")
+        if extra := job.uncounted_results:
+            notes.append(
+                f"At {job.concurrency}, results that REPLAY_TASKS_FILE and REPLAY_ATTEMPTS did not ask for "
+                f"are not counted: {len(extra)}, such as {extra[0]}."
+            )
+    levels = [tally.level(planned) for tally in tallies.values()]
+    if missing := sum(level.missing for level in levels):
+        notes.insert(0, f"Unfinished: {missing} of {planned * len(levels)} trials are missing. --resume runs them.")
+    if too_high := [str(concurrency) for concurrency in tallies if concurrency > planned]:
+        notes.append(f"A level has only {planned} trials, so {', '.join(too_high)} was never reached. --attempts adds.")
+    if without := sum(not trial.has_prompt for trial in sweep.trials):
+        notes.append(f"The log has no prompt for {without} of {planned} trials. They were given only the task's id.")
+    # Trials hold their own calls, so a line that a kill tore in the journal changes no figure.
+    strays = [call for call in journal.read(folder.journal, lambda warning: None) if not owns(sweep, call.run)]
+    misses, divergences = sum(map(is_miss, strays)), sum(map(is_divergence, strays))
+    if strays:
+        notes.append(
+            f"Calls that came without a trial's base URL are in no level: {len(strays)}, "
+            f"with misses: {misses}, divergences: {divergences}."
+        )
+    return Report(
+        source="sweep",
+        complete=not any(level.missing or level.errored for level in levels),
+        levels=levels,
+        stray_calls=len(strays),
+        stray_misses=misses,
+        stray_divergences=divergences,
+        notes=notes + [note for tally in tallies.values() for note in tally.notes()],
+        trials=[row for tally in tallies.values() for row in tally.rows],
+    )
+
+
+class _Tally:
+    def __init__(self, concurrency: int) -> None:
+        self.concurrency = concurrency
+        self.rows: list[TrialReport] = []
+        self.lifetimes: list[tuple[float, float]] = []
+        self._waits: list[float] = []
+        self._lags: list[float] = []
+        self._doubts: Counter[str] = Counter()
+
+    def add_trial(self, trial: Trial, recorded_turns: int | None) -> None:
+        trace = Trace([] if trial.calls_shared else trial.calls)
+        lifetime = None if trial.started is None or trial.ended is None else (trial.started, trial.ended)
+        row = self._add_row(trace, trial.instance, trial.attempt, trial.run, recorded_turns, lifetime)
+        row.number, row.status, row.error, row.reward = trial.number, trial.status, trial.error, trial.reward
+        row.exit_code, row.verify_exit_code, row.log = trial.exit_code, trial.verify_exit_code, trial.log
+        for shared in traces_in(trial.calls if trial.calls_shared else ()):
+            self.add_trace(shared)
+        self._doubts.update(
+            {
+                "trials that errored, and count as not passed (--resume runs them again)": trial.status == "errored",
+                "trials that errored and were run again, perhaps under less load": bool(trial.earlier_errors),
+                "trials that made no model call (does the agent use the base URL and the key?)": (
+                    not (trial.calls or trial.calls_shared or trial.error)
+                ),
+                "trials that passed although they diverged or stopped short": (
+                    trial.status == "passed" and bool(row.calls) and (row.stopped_short or bool(row.divergences))
+                ),
+            }
+        )
+
+    def add_trace(self, trace: Trace) -> None:
+        last = trace.calls[-1]
+        self._add_row(trace, last.instance, last.attempt, last.run, None, None)
+        self._doubts["waits left out of the sandbox time, as runs of one task shared a run id"] += len(trace.unsure)
+
+    def _add_row(
+        self,
+        trace: Trace,
+        instance: str,
+        attempt: int | None,
+        run: str | None,
+        recorded_turns: int | None,
+        lifetime: tuple[float, float] | None,
+    ) -> TrialReport:
+        calls = trace.calls
+        if calls and not lifetime:
+            lifetime = calls[0].started, max(call.ended for call in calls)
+        self.lifetimes += [lifetime] if lifetime else []
+        self._waits += [end - start for start, end in trace.sandbox_waits()]
+        self._lags += [call.lag for call in calls if is_answered(call) and call.outcome != "forwarded"]
+        start, end = lifetime or (0.0, 0.0)
+        misses, divergences = list(filter(is_miss, calls)), list(filter(is_divergence, calls))
+        turns, recorded_turns = trace.turns_served(), trace.recorded_turns() or recorded_turns
+        row = TrialReport(
+            concurrency=self.concurrency,
+            instance=instance,
+            attempt=attempt,
+            run=run,
+            calls=len(calls),
+            turns=turns,
+            recorded_turns=recorded_turns,
+            stopped_short=turns < (recorded_turns or 0),
+            misses=len(misses),
+            divergences=len(divergences),
+            first_miss=incident_of(misses[0]) if misses else None,
+            first_divergence=incident_of(divergences[0]) if divergences else None,
+            seconds=round(end - start, 4),
+            timeline=trace.timeline(start),
+        )
+        self.rows.append(row)
+        return row
+
+    def level(self, planned: int | None) -> Level:
+        statuses = Counter(row.status for row in self.rows if row.status)
+        rewards = [row.reward for row in self.rows if row.reward is not None]
+        return Level(
+            concurrency=self.concurrency,
+            passed=None if planned is None else statuses["passed"],
+            total=len(self.rows) if planned is None else statuses.total(),
+            accuracy=statuses["passed"] / statuses.total() if statuses else None,
+            errored=statuses["errored"],
+            missing=0 if planned is None else planned - statuses.total(),
+            misses=sum(row.misses for row in self.rows),
+            divergences=sum(row.divergences for row in self.rows),
+            stopped_short=sum(row.stopped_short for row in self.rows),
+            calls=sum(row.calls for row in self.rows),
+            mean_reward=fmean(rewards) if rewards else None,
+            peak_concurrency=_peak(self.lifetimes),
+            sandbox_p50_seconds=_seconds_at(self._waits, 50),
+            sandbox_p95_seconds=_seconds_at(self._waits, 95),
+            lag_p95_seconds=_seconds_at(self._lags, 95),
+            lag_max_seconds=_seconds_at(self._lags, 100),
+        )
+
+    def notes(self) -> list[str]:
+        notes = [f"At {self.concurrency}, {doubt}: {count:d}." for doubt, count in self._doubts.items() if count]
+        if (lag := _seconds_at(self._lags, 95) or 0) > _NOTABLE_LAG_SECONDS:
+            notes.append(f"At {self.concurrency}, the service itself ran late, by {lag:.2f} s at p95: it lacked CPU.")
+        return notes
+
+
+def _seconds_at(values: Sequence[float], percent: int) -> float | None:
+    return round(percentile(values, percent), 6) if values else None
+
+
+def _peak(lifetimes: Sequence[tuple[float, float]]) -> int:
+    changes = sorted([*((start, 1) for start, _ in lifetimes), *((end, -1) for _, end in lifetimes)])
+    return max([*accumulate(change for _, change in changes), min(1, len(lifetimes))])

@@ -1,0 +1,1 @@
+"""Runs an agent on every recorded task, at several concurrencies."""

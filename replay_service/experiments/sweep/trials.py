@@ -1,0 +1,72 @@
+"""Runs a level trial by trial: the agent, then the verifier."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator
+
+from replay_service.experiments.calls import is_miss
+from replay_service.experiments.prompts import prompt_of
+from replay_service.experiments.sweep.level import LevelRun
+from replay_service.experiments.sweep_folder import Planned, Trial
+from replay_service.jsontext import without_surrogates
+from replay_service.process.guarded import Ending
+
+
+async def run_trials(level: LevelRun) -> None:
+    async def work(waiting: Iterator[Planned]) -> None:
+        for planned in waiting:
+            level.finish(planned, await _run_trial(level, planned))
+
+    waiting = iter(level.pending)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(level.concurrency, len(level.pending))):
+                group.create_task(work(waiting))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _run_trial(level: LevelRun, planned: Planned) -> Trial:
+    assert planned.attempt is not None
+    settings, run = level.sweep.settings, level.new_run_id()
+    folder = level.folder.trial_folder(level.concurrency, planned) / run
+    work, prompt_file, log = folder / "work", folder / "prompt.txt", folder / "agent.log"
+    work.mkdir(parents=True)
+    prompt = prompt_of(level.recordings.trajectory(planned.instance, planned.attempt))
+    prompt_file.write_bytes(without_surrogates(prompt or f"# Task: {planned.instance}").encode())
+    variables = {
+        "REPLAY_INSTANCE_ID": planned.instance,
+        "REPLAY_ATTEMPT": str(planned.attempt),
+        "REPLAY_RUN_ID": run,
+        "REPLAY_CONCURRENCY": str(level.concurrency),
+        "REPLAY_PROMPT_FILE": str(prompt_file),
+        "REPLAY_TRIAL_DIR": str(work),
+    }
+    environment = level.service.environment(run, planned.instance, planned.attempt)
+    started, verifier = time.time(), Ending()
+    async with level.launcher.run(settings.command, environment | variables, log) as agent:
+        if settings.verify and not agent.error:
+            # The verifier keeps the user's own model variables: a judge's calls are in no recording.
+            async with level.launcher.run(settings.verify, os.environ | variables, folder / "verify.log") as verifier:
+                pass
+        ended = time.time()
+    calls = await level.service.take_calls(run)
+    error = agent.error or (verifier.error and f"the verifier {verifier.error}")
+    passed = verifier.exit_code == 0 if settings.verify else agent.exit_code == 0 and not any(map(is_miss, calls))
+    return Trial(
+        concurrency=level.concurrency,
+        number=planned.number,
+        instance=planned.instance,
+        attempt=planned.attempt,
+        run=run,
+        status="errored" if error else "passed" if passed else "failed",
+        error=error,
+        exit_code=agent.exit_code,
+        verify_exit_code=verifier.exit_code,
+        started=started,
+        ended=ended,
+        directory=level.relative(work),
+        log=level.relative(log),
+        calls=calls,
+    )

@@ -1,0 +1,76 @@
+"""Adds lines to a file in our format so that neither a kill nor a full disk damages what it holds."""
+
+import fcntl
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from replay_service import jsontext
+from replay_service.errors import UserError
+from replay_service.files import recording
+from replay_service.files.records import LogFile
+from replay_service.trajectory import Trajectory
+
+
+class Appender:
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self.path = path
+        self._warn = warn
+        try:
+            self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror}") from None
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._descriptor)
+            raise UserError(f"another process is recording to {path}") from None
+
+    def resume(self) -> Iterator[tuple[str | None, Trajectory]]:
+        """What the file holds already. Once that has been read whole, a torn tail is mended."""
+        try:
+            start = os.pread(self._descriptor, len(recording.HEADER), 0)
+            if recording.HEADER.startswith(start) and start != recording.HEADER:
+                self._write(recording.HEADER[len(start) :])
+                return
+            if not start.startswith(b"{"):
+                raise UserError(f"{self.path} is not a plain {recording.FORMAT} file: record to a new one")
+            yield from recording.read_with_ids(LogFile(self.path, self._warn))
+            self._mend_tail()
+        except OSError as error:
+            raise UserError(f"cannot write {self.path}: {error.strerror}") from None
+
+    def append(self, line: recording.Line) -> None:
+        """Raises OSError, and then leaves no part of the line behind."""
+        self._write(line.encode())
+
+    def close(self) -> None:
+        try:
+            os.fsync(self._descriptor)
+        finally:
+            os.close(self._descriptor)
+
+    def _write(self, data: bytes) -> None:
+        size = os.fstat(self._descriptor).st_size
+        try:
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+        except OSError:
+            if os.fstat(self._descriptor).st_size != size:
+                os.ftruncate(self._descriptor, size)
+            raise
+
+    def _mend_tail(self) -> None:
+        with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as content:
+            end = len(content)
+            while content[end - 1 : end].isspace():
+                end -= 1
+            start = content.rfind(b"\n", 0, end) + 1
+            last, ends_line = content[start:end], content[-1:] == b"\n"
+        try:
+            jsontext.loads(last)
+        except ValueError:
+            os.ftruncate(self._descriptor, start)
+        else:
+            self._write(b"" if ends_line else b"\n")

@@ -1,0 +1,89 @@
+"""Our own JSONL: a header, then whole trajectories, or open ones that later lines extend turn by turn."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from replay_service import jsontext
+from replay_service.files.atomic import write_whole
+from replay_service.files.records import LogFile
+from replay_service.trajectory import Kept, Trajectory, Turn
+
+FORMAT = "replay-service"
+VERSION = 1
+
+
+class Line(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    format: Literal["replay-service"] | None = None
+    version: int | None = None
+    id: str | None = None  # ties `turn` lines to the `trajectory` line that opened them
+    trajectory: Trajectory | None = None
+    turn: Turn | None = None
+
+    def encode(self) -> bytes:
+        return jsontext.dumps_struct(self) + b"\n"
+
+
+HEADER = Line(format="replay-service", version=VERSION).encode()
+
+
+def write(path: Path, trajectories: Iterable[Trajectory]) -> None:
+    """Write `path` whole, or leave it as it was."""
+    write_whole(path, chain([HEADER], (Line(trajectory=trajectory).encode() for trajectory in trajectories)))
+
+
+def read_with_ids(file: LogFile) -> Iterator[tuple[str | None, Trajectory]]:
+    """Each trajectory in the order that it began, with the id under which it can be extended."""
+    header = next(file.records(), None)
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise file.error(f"not a {FORMAT} file: its first line is no header")
+    _check_version(file, header.get("version"))
+    waiting: list[tuple[str | None, Trajectory, list[Turn]]] = []
+    open_turns: dict[str | None, list[Turn]] = {}
+    for line in file.records(Line):
+        if line.format:
+            _check_version(file, line.version)
+        elif line.trajectory is not None and line.id is None and not waiting:
+            yield None, _checked(file, line.trajectory)
+        elif line.trajectory is not None:
+            waiting.append((line.id, line.trajectory, list(line.trajectory.turns)))
+            open_turns[line.id] = waiting[-1][2]
+        elif line.turn is not None and line.id is not None and line.id in open_turns:
+            open_turns[line.id].append(line.turn)
+        else:
+            raise file.error("neither a trajectory, nor a turn of one that an earlier line opened")
+    file.line = None
+    for id_, trajectory, turns in waiting:
+        yield id_, _checked(file, replace(trajectory, turns=tuple(turns)))
+
+
+def read(file: LogFile) -> Iterator[Trajectory]:
+    for _, trajectory in read_with_ids(file):
+        if all(turn.side for turn in trajectory.turns):  # they only looked like side calls: no task came with them
+            turns = tuple(replace(turn, side=False, rewrites=True) for turn in trajectory.turns)
+            trajectory = replace(trajectory, turns=turns)
+        yield trajectory
+
+
+def _check_version(file: LogFile, version: Any) -> None:
+    if type(version) is not int or version < 1:
+        raise file.error(f"the format version is {version!r}, not a whole number from 1")
+    if version > VERSION:
+        raise file.error(f"format version {version} is newer than this release reads ({VERSION}): upgrade it")
+
+
+def _checked(file: LogFile, trajectory: Trajectory) -> Trajectory:
+    """A lost line shows as a later turn that keeps more history than there is."""
+    known = 0
+    for number, turn in enumerate(trajectory.turns):
+        size = 0 if turn.rewrites else known
+        for entry in turn.inputs:
+            if isinstance(entry, Kept) and not entry.start < entry.stop <= known:
+                raise file.error(f"turn {number} keeps messages {entry.start} to {entry.stop} of only {known}")
+            size += entry.stop - entry.start if isinstance(entry, Kept) else 1
+        known = known if turn.side else size + 1
+    return trajectory

@@ -1,1 +1,0 @@
-"""Our versioned JSONL, and one reader for each foreign log."""

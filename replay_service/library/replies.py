@@ -1,0 +1,49 @@
+"""When an assistant message in a request is a recorded reply."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from replay_service import jsontext
+from replay_service.library.task import prompts_in
+from replay_service.trajectory import Message, ToolCall, Turn, fingerprint
+
+_DELEGATING_TOOL = re.compile(r"agent|task|delegate", re.IGNORECASE)
+
+
+def same_reply(sent: Message, recorded: Message) -> bool:
+    """Stricter than the fingerprint, for where ids repeat: nothing in the text or the arguments differs."""
+    if fingerprint(sent) != fingerprint(recorded):
+        return False
+    if sent.text.strip().replace(recorded.text.strip(), ""):  # after a cut stream, Codex sends the text twice
+        return False
+    return all(map(_same_arguments, sent.calls, recorded.calls))
+
+
+def is_start_of(sent: Message, recorded: Turn) -> bool:
+    """Whether `sent` is what an agent kept of `recorded` when its stream was cut."""
+    ids = [call.id for call in sent.calls]
+    return recorded.text.strip().startswith(sent.text.strip()) and ids == [c.id for c in recorded.calls[: len(ids)]]
+
+
+def delegated_prompts(turn: Turn) -> Iterator[str]:
+    """The texts that this turn may have handed to a sub-agent."""
+    for call in turn.calls:
+        if _DELEGATING_TOOL.search(call.name) and isinstance(arguments := _parsed(call), dict):
+            yield from prompts_in(Message("user", value) for value in arguments.values() if isinstance(value, str))
+
+
+def _same_arguments(sent: ToolCall, recorded: ToolCall) -> bool:
+    if sent.arguments == recorded.arguments:
+        return True
+    ours, theirs = _parsed(sent), _parsed(recorded)
+    if isinstance(ours, dict) and isinstance(theirs, dict):  # agents add defaults
+        return all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
+    return not isinstance(theirs, dict)  # agents mend or drop arguments that are not JSON
+
+
+def _parsed(call: ToolCall) -> Any:
+    try:
+        return {"input": call.arguments} if call.freeform else jsontext.loads(call.arguments)
+    except ValueError:
+        return None

@@ -1,0 +1,63 @@
+"""Renders replies to timed bytes off the event loop, and keeps them within a byte limit."""
+
+import asyncio
+import threading
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from cachetools import LRUCache
+
+from replay_service.dialects.base import Dialect, Reply, Split, json_arguments
+from replay_service.pacing import script
+from replay_service.pacing.script import Pace, Script
+from replay_service.trajectory import ToolCall, Turn
+
+_LARGE_TURN_CHARACTERS = 20_000
+
+
+def texts_of(turn: Turn) -> list[str]:
+    return [json_arguments(part) if isinstance(part, ToolCall) else part.text for part in turn.parts]
+
+
+def render(dialect: Dialect, reply: Reply, stream: bool, split: Split, pace: Pace) -> Script:
+    turn = reply.turn
+    if stream:
+        return script.streamed(dialect.stream(reply, split), pace, turn.timing, reply.id)
+    tokens = sum(count for text in texts_of(turn) for _, count in split(text))
+    return script.whole(dialect.render(reply), tokens, pace, turn.timing, reply.id)
+
+
+class ScriptCache:
+    def __init__(self, split: Split, pace: Pace, cache_bytes: int) -> None:
+        self._split = split
+        self._pace = pace
+        self._cache: LRUCache[Hashable, Script] = LRUCache(cache_bytes, lambda rendered: rendered.size)
+        self._lock = threading.Lock()
+        self._rendering: dict[Hashable, asyncio.Future[Script]] = {}
+        # More threads would take the core from the event loop. Large turns have their own, so others need not wait.
+        self._usual, self._large = ThreadPoolExecutor(1, "render"), ThreadPoolExecutor(1, "render-large")
+
+    async def get(self, dialect: Dialect, reply: Reply, stream: bool) -> Script:
+        key = dialect.name, reply.id, reply.model, stream, reply.include_usage
+        with self._lock, suppress(KeyError):
+            return self._cache[key]
+        loop = asyncio.get_running_loop()
+        if (loop, key) in self._rendering:
+            return await asyncio.shield(self._rendering[loop, key])
+        thread = self._large if sum(map(len, texts_of(reply.turn))) > _LARGE_TURN_CHARACTERS else self._usual
+        self._rendering[loop, key] = loop.run_in_executor(
+            thread, render, dialect, reply, stream, self._split, self._pace
+        )
+        try:
+            rendered = await asyncio.shield(self._rendering[loop, key])
+        finally:
+            del self._rendering[loop, key]
+        if rendered.size <= self._cache.maxsize:
+            with self._lock:
+                self._cache[key] = rendered
+        return rendered
+
+    def close(self) -> None:
+        for thread in (self._usual, self._large):
+            thread.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Starting and guarding child processes, for sweeps and tests."""

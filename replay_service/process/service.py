@@ -1,0 +1,81 @@
+"""Runs the service as a child process, on a free port unless told otherwise."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from replay_service.errors import UserError
+from replay_service.process.guarded import start_guarded
+
+_EXIT_SECONDS = 10
+_GUARDIAN_GRACE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class ServiceProcess:
+    url: str
+    process: subprocess.Popen[bytes]
+    log_path: Path
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the series that have these labels."""
+        return metric_in(httpx.get(f"{self.url}/metrics", trust_env=False).text, name, **labels)
+
+
+def metric_in(exposition: str, name: str, **labels: str) -> float:
+    samples = (sample for family in text_string_to_metric_families(exposition) for sample in family.samples)
+    values = [sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items()]
+    if not values:
+        raise LookupError(f"the service has no series {name} with {labels}")
+    return sum(values)
+
+
+@contextmanager
+def running_service(
+    arguments: Sequence[str | os.PathLike[str]],
+    environment: Mapping[str, str] | None = None,
+    *,
+    guarded: bool = False,
+    held: Sequence[int] = (),
+) -> Iterator[ServiceProcess]:
+    """`arguments` start with `serve` or `record`. The caller's own REPLAY_ variables do not reach the service.
+
+    A `guarded` service ends even if the caller is killed. `process` is then its guardian, which keeps `held` open.
+    """
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("REPLAY_")}
+    variables = {**inherited, "REPLAY_PORT": "0", "REPLAY_LOG_FORMAT": "json", **(environment or {})}
+    command = [sys.executable, "-m", "replay_service", *arguments]
+    with tempfile.NamedTemporaryFile(prefix="replay-service-", suffix=".log") as log, ExitStack() as cleanup:
+        settings: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": log}
+        if guarded:
+            process, lifeline = start_guarded(command, _GUARDIAN_GRACE_SECONDS, held, env=variables, **settings)
+            cleanup.enter_context(lifeline)
+        else:
+            process = subprocess.Popen(command, env=variables, **settings)
+        with process:
+            try:
+                assert process.stdout is not None
+                if not (ready := process.stdout.readline()):
+                    process.wait()
+                    cause = Path(log.name).read_text(errors="replace").strip().removeprefix("error: ")
+                    raise UserError(cause or "the service ended before it was ready")
+                yield ServiceProcess(json.loads(ready)["url"], process, Path(log.name))
+            finally:
+                process.terminate()
+                try:
+                    process.wait(_EXIT_SECONDS)
+                except subprocess.TimeoutExpired:
+                    process.kill()

@@ -1,0 +1,1 @@
+"""Finished calls to trajectories in a file."""

@@ -1,0 +1,120 @@
+"""Takes each request of a model API to the replayer or the proxy, and refuses what neither can answer."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket
+
+from replay_service import jsontext
+from replay_service.dialects import DIALECTS
+from replay_service.dialects.base import InvalidRequest
+from replay_service.server.body import ClientGone
+from replay_service.server.exchange import NO_RETRY, Exchange
+from replay_service.server.service import Worker
+from replay_service.server.transport import SCOPE_KEY, AsgiTransport
+
+if TYPE_CHECKING:
+    from replay_service.server.proxy import Proxy
+
+_INVALID_CODES = {401: "invalid_api_key", 413: "request_too_large", 415: "unsupported_encoding"}
+_FORWARDED = [(b"x-replay-outcome", b"forwarded")]
+_USE_HTTP = 426, "websocket_unsupported", "use HTTP"
+
+
+class CallHandler:
+    """An ASGI app."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._service = worker.service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._exchange(self._answer, scope, receive, send)
+
+    async def refuse_key(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = InvalidRequest("the API key is missing or wrong: send it as Bearer or as x-api-key", 401)
+        await self._exchange(lambda exchange: self._refuse(exchange, error), scope, receive, send)
+
+    async def _exchange(
+        self, answer: Callable[[Exchange], Awaitable[None]], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if transport := scope.pop(SCOPE_KEY, None):  # left in, it would be a reference cycle
+            await answer(Exchange(scope, receive, transport))
+        elif scope["type"] == "websocket":
+            await _decline(WebSocket(scope, receive, send))
+        else:
+            with AsgiTransport(scope, receive, send, self._service.settings.send_timeout) as transport:
+                await answer(Exchange(scope, receive, transport))
+
+    async def _answer(self, exchange: Exchange) -> None:
+        try:
+            if self._worker.replayer and exchange.is_model_call:
+                await self._worker.replayer.answer(exchange)
+            else:
+                await self._answer_other(exchange)
+        except InvalidRequest as error:
+            await self._refuse(exchange, error)
+        except RecursionError:
+            await self._refuse(exchange, InvalidRequest("the body is nested too deeply"))
+        except ClientGone:
+            pass
+
+    async def _refuse(self, exchange: Exchange, error: InvalidRequest) -> None:
+        if exchange.is_model_call:
+            self._service.metrics.count("requests", exchange.dialect.name, "invalid")
+        headers = [NO_RETRY]
+        if error.status == 401:  # a browser then asks for the key, as the password
+            headers.append((b"www-authenticate", b'Basic realm="replay-service"'))
+        await exchange.fail(error.status, _INVALID_CODES.get(error.status, "invalid_request"), str(error), headers)
+
+    async def _answer_other(self, exchange: Exchange) -> None:
+        replayer, address, method = self._worker.replayer, exchange.address, exchange.scope["method"]
+        if exchange.headers.get("upgrade", "").lower() == "websocket":
+            await exchange.fail(*_USE_HTTP, [NO_RETRY, (b"connection", b"close")])  # the parser has stopped
+        elif self._worker.proxy and not replayer:
+            await self._relay(exchange, self._worker.proxy)
+        elif replayer and method == "POST" and address.counting and address.counting.counter:
+            await exchange.respond(200, address.counting.counter.render(await replayer.count_tokens(exchange)))
+        elif (method, address.route) == ("GET", "/models"):
+            await exchange.respond(200, self._models())
+        elif address.dialect:
+            await exchange.fail(405, "method_not_allowed", "use POST", [NO_RETRY, (b"allow", b"POST")])
+        else:
+            await exchange.fail(404, "unknown_route", f"there is no route {method} {exchange.scope['path'][:200]}")
+
+    async def _relay(self, exchange: Exchange, proxy: "Proxy") -> None:
+        metrics, dialect = self._service.metrics, exchange.address.dialect
+        exchange.pin()  # a bad one is refused before the upstream is paid
+        body = await exchange.body(self._service.settings.max_body_bytes)
+        if dialect is None:
+            await proxy.relay(exchange, body)
+            return
+        arrival = time.monotonic()
+        metrics.count("requests", dialect.name, "forwarded")
+        metrics.add_streams(1)
+        try:
+            await proxy.relay(exchange, body, _FORWARDED)
+        finally:
+            metrics.add_streams(-1)
+            metrics.observe("request_duration_seconds", time.monotonic() - arrival)
+
+    def _models(self) -> bytes:
+        """One list with the fields that each vendor's SDK needs."""
+        names = list(self._service.library.models if self._service.library else ()) or ["replay"]
+        models = [
+            {k: v for dialect in DIALECTS for k, v in dialect.vendor.model_fields(name).items()} for name in names
+        ]
+        return jsontext.dumps(
+            {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+        )
+
+
+async def _decline(socket: WebSocket) -> None:
+    """Under a server that speaks WebSocket itself."""
+    if "websocket.http.response" in socket.scope.get("extensions", {}):
+        await socket.send_denial_response(Response(DIALECTS[0].error(*_USE_HTTP), 426, media_type="application/json"))
+    else:
+        await socket.close()

@@ -1,0 +1,84 @@
+"""Sends a script to a client, each step at its time."""
+
+import asyncio
+import threading
+from typing import NamedTuple
+
+from replay_service.pacing.scheduler import Clock, Playback, Scheduler
+from replay_service.pacing.script import Script
+from replay_service.server.exchange import JSON
+from replay_service.server.transport import Headers, Transport, Write
+
+_EVENT_STREAM = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
+)
+
+
+class Delivery(NamedTuple):
+    completed: bool
+    lag: float
+
+
+class Player:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._thread = threading.local()
+
+    async def send(
+        self, transport: Transport, script: Script, arrival: float, stream: bool, headers: Headers
+    ) -> Delivery:
+        """A script that ends before its body does is cut there."""
+        whole, headers = script.ends[-1] == len(script.body), [*(_EVENT_STREAM if stream else [JSON]), *headers]
+        if stream and (script.due[-1] or not whole):
+            return await self._stream(transport, script, arrival, headers)
+        if script.due[-1] and not (await self._play(transport, script, arrival, lambda data: None)).completed:
+            return Delivery(False, 0.0)
+        if not whole:
+            return await self._stream(transport, script, arrival, headers)
+        lag = self._clock.now() - arrival - script.due[-1]
+        headers.append(self._server_timing(arrival))
+        if stream:
+            await transport.respond_with_events(headers, script.body)
+        else:
+            await transport.respond(200, headers, script.body)
+        return Delivery(not transport.lost, max(lag, 0.0))
+
+    async def _stream(self, transport: Transport, script: Script, arrival: float, headers: Headers) -> Delivery:
+        delivery = Delivery(False, 0.0)
+
+        async def produce(write: Write) -> None:
+            nonlocal delivery
+            played = await self._play(transport, script, arrival, write)
+            delivery = Delivery(played.completed and script.ends[-1] == len(script.body), played.lag)
+            if not delivery.completed:
+                transport.cut()
+
+        await transport.stream(200, [*headers, self._server_timing(arrival)], produce)
+        return delivery
+
+    async def _play(self, transport: Transport, script: Script, arrival: float, write: Write) -> Delivery:
+        """Hand the steps to `write` as they come due, until the last one or until the client is gone."""
+        over = asyncio.Event()
+        playback = Playback(script, arrival, write, over.set)
+        if not transport.lost:
+            transport.on_hang_up(over.set)
+            self._scheduler().play(playback)
+            try:
+                await over.wait()
+            finally:
+                transport.on_hang_up(None)
+                playback.stop()
+        return Delivery(playback.step == len(script.due), playback.lag)
+
+    def _scheduler(self) -> Scheduler:
+        """One for each event loop: a test client may start a new loop for every request."""
+        loop, thread = asyncio.get_running_loop(), self._thread
+        if getattr(thread, "loop", None) is not loop:
+            thread.loop, thread.scheduler = loop, Scheduler(self._clock)
+        scheduler: Scheduler = thread.scheduler
+        return scheduler
+
+    def _server_timing(self, arrival: float) -> tuple[bytes, bytes]:
+        return b"server-timing", b"replay;dur=%.2f" % ((self._clock.now() - arrival) * 1000)

@@ -1,0 +1,223 @@
+"""Every option of the service, declared once.
+
+The command line, the `REPLAY_` variables, `sweep`, the fixture, `create_app` and the chart's schema derive from these.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast, get_args, get_origin
+
+import msgspec
+
+from replay_service.errors import UserError
+
+MissPolicy = Literal["error", "stop", "forward"]
+DivergencePolicy = Literal["continue", "stop", "error", "forward"]
+FaultKind = Literal["429", "500", "503", "cut", "stall"]
+
+DEFAULT_TASK_PATTERN = r"# Task:\s*(\S+)"
+_HOUR_MS = 3_600_000
+
+
+class Option(NamedTuple):
+    help: str
+    metavar: str | None = None
+    commands: str = "serve sweep"  # those that take it. The chart takes what `serve` does, unless `in_chart` is off
+    minimum: float | None = None
+    maximum: float | None = None
+    short: str | None = None
+    negatable: bool = False  # it also has a `--no-` form
+    secret: bool = False  # it reaches a child process in the environment, never among the arguments
+    in_chart: bool = True
+
+
+_ALL = "serve record sweep"
+_SERVERS = "serve record"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    paths: tuple[Path, ...] = ()  # none: every call goes to the upstream
+
+    host: Annotated[str, Option("The address to listen on.", "HOST", _SERVERS, in_chart=False)] = "127.0.0.1"
+    port: Annotated[int, Option("The port. 0 takes a free one.", "PORT", _SERVERS, 0, 65535, in_chart=False)] = 9100
+    workers: Annotated[int, Option("How many processes serve.", "N", minimum=1, maximum=256)] = 1
+    api_key: Annotated[
+        str | None, Option("Refuse requests that lack this key.", "KEY", _SERVERS, secret=True, in_chart=False)
+    ] = None
+
+    task: Annotated[
+        tuple[str, ...], Option("Take only instance ids that match. Repeatable.", "GLOB", "serve sweep inspect bench")
+    ] = ()
+    exclude_task: Annotated[
+        tuple[str, ...], Option("Leave out instance ids that match. Repeatable.", "GLOB", "serve sweep inspect bench")
+    ] = ()
+    task_pattern: Annotated[
+        str, Option("Finds the instance id in the task message, as its group.", "REGEX", f"{_ALL} inspect")
+    ] = DEFAULT_TASK_PATTERN
+    include_errored: Annotated[
+        bool, Option("Also take rollouts that their harness marks as errored.", None, "serve sweep inspect import")
+    ] = False
+
+    tokenizer: Annotated[
+        str | None, Option("Cut replies with this Hugging Face tokenizer, not the built-in splitter.", "NAME_OR_PATH")
+    ] = None
+    trust_remote_code: Annotated[
+        bool, Option("Run code that the tokenizer's repository ships.", None, "serve sweep bench", negatable=True)
+    ] = False
+    inter_token_time: Annotated[
+        float, Option("Time from one token to the next.", "MS", minimum=0, maximum=_HOUR_MS)
+    ] = 0
+    time_to_first_token: Annotated[
+        float, Option("Time from the request to the first token.", "MS", minimum=0, maximum=_HOUR_MS)
+    ] = 0
+    timing: Annotated[
+        Literal["fixed", "recorded"], Option("With `recorded`, each turn takes the times that its log holds.")
+    ] = "fixed"
+    speed: Annotated[float, Option("Divide all waits by this.", "X", minimum=0.001)] = 1
+    jitter: Annotated[
+        float, Option("Vary each wait by up to this fraction, either way.", "F", minimum=0, maximum=1)
+    ] = 0
+    seed: Annotated[int, Option("Makes the jitter and the faults repeatable.", "N")] = 0
+
+    on_miss: Annotated[MissPolicy, Option("What a call gets that has no recorded turn.")] = "error"
+    on_divergence: Annotated[DivergencePolicy, Option("What a call gets whose history differs from the recording.")] = (
+        "continue"
+    )
+    validate_observations: Annotated[
+        bool, Option("Serve an empty reply when a tool's status differs from the recording.")
+    ] = False
+
+    upstream: Annotated[
+        str | None, Option("The real model's base URL, as the agent used it before.", "URL", _SERVERS)
+    ] = None
+    upstream_api_key: Annotated[
+        str | None,
+        Option("Send this key upstream in place of the agent's.", "KEY", _SERVERS, secret=True, in_chart=False),
+    ] = None
+    output: Annotated[
+        Path | None,
+        Option("Record to this file. An existing one is continued.", "FILE", _SERVERS, short="-o", in_chart=False),
+    ] = None
+
+    fault: Annotated[
+        tuple[str, ...], Option("Fail this share of calls with 429, 500, 503, cut or stall. Repeatable.", "KIND=RATE")
+    ] = ()
+    stall_time: Annotated[float, Option("The length of a `stall` fault.", "MS", minimum=0)] = 30_000
+    journal: Annotated[Path | None, Option("Write a line for each call here.", "DIR", "serve", in_chart=False)] = None
+
+    max_body_bytes: Annotated[int, Option("Answer 413 to a body that inflates past this.", "N", _ALL, 1)] = 64 << 20
+    cache_bytes: Annotated[int, Option("Each worker's memory for turns and rendered replies.", "N", minimum=0)] = (
+        128 << 20
+    )
+    send_timeout: Annotated[
+        float, Option("Drop a client that stops reading for this long.", "SECONDS", _ALL, 0.001)
+    ] = 60
+    shutdown_grace: Annotated[float, Option("After SIGTERM, the time to finish replies.", "SECONDS", _SERVERS, 0)] = 30
+    log_format: Annotated[Literal["text", "json"], Option("How log lines are written.", None, _SERVERS)] = "text"
+
+    @classmethod
+    def of(cls, paths: tuple[Path, ...] = (), /, **options: object) -> Self:
+        """From options as a user gives them. None stands for the default. Raises UserError."""
+        if unknown := options.keys() - OPTIONS.keys():
+            raise UserError(f"there is no option {flag_of(min(unknown))}")
+        given = {name: OPTIONS[name].checked(value) for name, value in options.items() if value is not None}
+        settings = cls(paths=paths, **given)
+        settings._check_combination()
+        return settings
+
+    @property
+    def forwards(self) -> bool:
+        return "forward" in (self.on_miss, self.on_divergence)
+
+    @property
+    def fault_rates(self) -> dict[FaultKind, float]:
+        return dict(map(_fault_rate, self.fault))
+
+    def _check_combination(self) -> None:
+        if sum(self.fault_rates.values()) > 1 + 1e-9:
+            raise UserError("the rates of --fault add up to more than 1")
+        if self.forwards and not self.upstream:
+            raise UserError("`forward` needs --upstream")
+        if self.paths and (self.upstream or self.output) and not self.forwards:
+            raise UserError("--upstream and --output need --on-miss forward or --on-divergence forward")
+        if self.output and self.workers > 1:
+            raise UserError("--output needs --workers 1: one process sorts the calls into trajectories")
+
+
+class DeclaredOption(NamedTuple):
+    """One field of `Settings`."""
+
+    name: str
+    kind: Any
+    default: Any
+    option: Option
+
+    @property
+    def repeatable(self) -> bool:
+        return get_origin(self.kind) is tuple
+
+    @property
+    def variable(self) -> str:
+        return f"REPLAY_{self.name.upper()}"
+
+    def checked(self, value: object) -> Any:
+        flag, least, most = flag_of(self.name), self.option.minimum, self.option.maximum
+        if self.repeatable and not isinstance(value, list | tuple):
+            value = [value]
+        try:
+            plain = msgspec.to_builtins(value, enc_hook=str)
+            checked = msgspec.convert(plain, self.kind, strict=False, dec_hook=lambda kind, text: kind(text))
+        except msgspec.ValidationError as error:
+            raise UserError(f"{flag} has a wrong value: {error}") from None
+        if isinstance(checked, float) and not math.isfinite(checked):
+            raise UserError(f"{flag} must be a finite number")
+        if least is not None and checked is not None and checked < least:
+            raise UserError(f"{flag} must be at least {least:g}")
+        if most is not None and checked is not None and checked > most:
+            raise UserError(f"{flag} must be at most {most}")
+        return checked
+
+
+OPTIONS = {
+    field.name: DeclaredOption(field.name, get_args(field.type)[0], field.default, get_args(field.type)[1])
+    for field in fields(Settings)
+    if get_origin(field.type) is Annotated
+}
+
+
+def options_of(command: str) -> list[DeclaredOption]:
+    return [declared for declared in OPTIONS.values() if command in declared.option.commands.split()]
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_arguments(options: Mapping[str, object]) -> Iterator[str]:
+    """Options as the words of a command line."""
+    for name, value in options.items():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if item is not None and item is not False:
+                yield flag_of(name) if item is True else f"{flag_of(name)}={item}"
+
+
+def demo_path() -> Path:
+    """In a wheel the demo is inside the package; in a checkout, beside it."""
+    package = Path(__file__).parent
+    packaged = package / "trajectories" / "demo.jsonl"
+    return packaged if packaged.exists() else package.parent / "trajectories" / "demo.jsonl"
+
+
+def _fault_rate(text: str) -> tuple[FaultKind, float]:
+    kind, _, rate = text.partition("=")
+    try:
+        chance = float(rate)
+    except ValueError:
+        chance = math.nan
+    if kind not in get_args(FaultKind) or not 0 <= chance <= 1:
+        kinds = ", ".join(get_args(FaultKind))
+        raise UserError(f"--fault {text!r} is not KIND=RATE, with a rate from 0 to 1 and a kind of {kinds}")
+    return cast(FaultKind, kind), chance
