@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Protocol, Self
 
 from sse_starlette.sse import EventSourceResponse
@@ -99,8 +98,10 @@ class AsgiTransport:
         producing = asyncio.ensure_future(produce(waiting.put_nowait))
         producing.add_done_callback(lambda _: waiting.put_nowait(None))
         try:
-            with suppress(TimeoutError):  # the client has stopped reading
+            try:
                 await response(self._scope, self._hang_up, self._send_but_the_ending)
+            except* TimeoutError:  # the client has stopped reading. Older releases raise it in a group
+                pass
             if not all_sent and not self.lost:
                 self.cut()
                 self._tell_of_hang_up()
