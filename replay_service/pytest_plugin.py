@@ -3,14 +3,16 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import pytest
 
 if TYPE_CHECKING:
     from replay_service.testing import Replay
 
-_STARTED = pytest.StashKey[list["Replay"]]()
-_REPORTED = pytest.StashKey[bool]()
+# No installer checks which pytest loads this, and pytest 6 has no stash.
+_STARTED: WeakKeyDictionary[pytest.Item, list["Replay"]] = WeakKeyDictionary()
+_REPORTED: WeakSet[pytest.Item] = WeakSet()
 
 
 @pytest.fixture
@@ -18,19 +20,20 @@ def replay(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Replay"]]:
     """Call it as `replay_service.testing.replaying`. The service ends with the test, which fails on a miss."""
     from replay_service.testing import replaying
 
-    stash, services = request.node.stash, ExitStack()
-    stash[_STARTED], stash[_REPORTED] = [], False
+    item, services = request.node, ExitStack()
+    _STARTED[item] = []
+    _REPORTED.discard(item)
 
     def start(*paths: Any, **options: Any) -> "Replay":
         service = services.enter_context(replaying(*paths, **options))
-        stash[_STARTED].append(service)
+        _STARTED[item].append(service)
         return service
 
     yield start
     try:
         services.close()
     except AssertionError:
-        if not stash[_REPORTED]:  # the miss came after the test, in another fixture's teardown
+        if item not in _REPORTED:  # the miss came after the test, in another fixture's teardown
             raise
 
 
@@ -42,15 +45,15 @@ def pytest_runtest_makereport(item: pytest.Item, call: "pytest.CallInfo[None]") 
         if problem and call.excinfo:
             call.excinfo.value.add_note(problem)
         elif problem:
-            call.excinfo = pytest.CallInfo.from_call(lambda: pytest.fail(problem, pytrace=False), "call").excinfo
+            call.excinfo = type(call).from_call(lambda: pytest.fail(problem, pytrace=False), "call").excinfo
     yield
 
 
 def _problem(item: pytest.Item) -> str | None:
-    for service in item.stash.get(_STARTED, []):
+    for service in _STARTED.get(item, []):
         try:
             service.check()
         except AssertionError as error:
-            item.stash[_REPORTED] = True
+            _REPORTED.add(item)
             return str(error)
     return None
