@@ -98,7 +98,7 @@ def test_a_broken_body_is_a_counted_400_in_the_apis_shape(server, route, body):
 
 @pytest.mark.parametrize(
     ("encoding", "content", "status"),
-    [("gzip", FIRST, 400), ("gzip", gzip.compress(FIRST)[:-9], 400), ("br", FIRST, 415)],
+    [("gzip", FIRST, 400), ("gzip", gzip.compress(FIRST, mtime=0)[:-9], 400), ("br", FIRST, 415)],
 )
 def test_a_body_that_cannot_be_inflated_is_refused(server, encoding, content, status):
     assert server.http.post(ROUTES[0], content=content, headers={"content-encoding": encoding}).status_code == status
