@@ -15,8 +15,8 @@ def schema_of(declared: DeclaredOption) -> dict[str, Any]:
     limits = {name: value for name in ("minimum", "maximum") if (value := getattr(option, name)) is not None}
     if declared.repeatable:  # the values share one variable, separated by spaces
         shape: dict[str, Any] = {"type": "array", "items": {"type": "string", "pattern": "^\\S+$"}}
-    elif get_origin(declared.kind) is Literal:
-        shape = {"enum": list(get_args(declared.kind))}
+    elif choices := [kind for kind in (declared.kind, *get_args(declared.kind)) if get_origin(kind) is Literal]:
+        shape = {"enum": list(get_args(choices[0]))}
     elif declared.kind is float and declared.name != "shutdown_grace":  # Kubernetes takes whole seconds
         shape = {"allOf": [{"$ref": "#/definitions/decimal"}]}
     else:

@@ -1,6 +1,8 @@
 """JSON that survives what agents really write: lone surrogates, NaN, huge integers and line separators."""
 
+import hashlib
 import json
+import re
 from functools import cache
 from typing import Any, TypeVar
 
@@ -54,6 +56,31 @@ def dumps_struct(value: Any) -> bytes:
         return dumps(msgspec.to_builtins(value))
 
 
+def canonical(value: Any) -> bytes:
+    """Equal values give equal bytes, in whatever order their keys are."""
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+    except orjson.JSONEncodeError:
+        return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
+def short_hash(value: Any) -> str:
+    """The same in every process and release."""
+    return hashlib.sha256(
+        value if isinstance(value, bytes) else _stable(value).encode(errors="surrogatepass")
+    ).hexdigest()[:16]
+
+
+def abridged(value: Any) -> str:
+    """JSON with sorted keys, and a hash in place of each long run of base64."""
+    return _BASE64.sub(lambda run: f"sha256:{short_hash(run[0])}", _stable(value))
+
+
+def _stable(value: Any) -> str:
+    """For what goes into files: other libraries have changed how they write numbers."""
+    return json.dumps(value, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
+
+
 def arguments_text(arguments: Any) -> str:
     """A tool call's argument string: a raw one unchanged, a parsed one serialised without `\\u` escapes."""
     if isinstance(arguments, str):
@@ -71,6 +98,7 @@ def without_surrogates(text: str) -> str:
     return text if text.isascii() else text.translate(_SURROGATES)
 
 
+_BASE64 = re.compile(r"(?<![\w+/=-])[\w+/=-]{200,}", re.ASCII)
 _SURROGATES = dict.fromkeys(range(0xD800, 0xE000), 0xFFFD)
 
 

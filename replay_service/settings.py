@@ -90,12 +90,26 @@ class Settings:
         bool, Option("Serve an empty reply when a tool's status differs from the recording.")
     ] = False
 
+    on_repeat: Annotated[
+        Literal["last", "next"] | None,
+        Option("Which reply a request gets that was recorded several times: the last (default), or each in turn."),
+    ] = None
+    strict: Annotated[bool, Option("Answer with an error when a request differs from the recording in any way.")] = (
+        False
+    )
+    ignore: Annotated[
+        tuple[str, ...], Option("Leave text that matches out when comparing requests. Repeatable.", "REGEX", _ALL)
+    ] = ()
+
     upstream: Annotated[
         str | None, Option("The real model's base URL, as the agent used it before.", "URL", _SERVERS)
     ] = None
     upstream_api_key: Annotated[
         str | None,
         Option("Send this key upstream in place of the agent's.", "KEY", _SERVERS, secret=True, in_chart=False),
+    ] = None
+    upstream_proxy: Annotated[
+        str | None, Option("Reach the upstream through this HTTP proxy.", "URL", _SERVERS, secret=True)
     ] = None
     output: Annotated[
         Path | None,

@@ -1,9 +1,8 @@
 """Replays recordings in a test, and fails it on a miss."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import httpx
 
@@ -42,6 +41,10 @@ class Replay:
     def divergences(self) -> int:
         return int(self._service.metric("replay_divergences_total"))
 
+    @property
+    def drifts(self) -> int:
+        return int(self._service.metric("replay_drift_total"))
+
     def check(self) -> None:
         """Raise AssertionError now for what would raise it at the end."""
         __tracebackhide__ = True
@@ -55,11 +58,12 @@ class Replay:
             raise AssertionError("\n  ".join([f"the run left its recording ({', '.join(found)})", *incidents]))
 
     def _incidents(self) -> Iterator[str]:
-        for line in self._service.log().splitlines():
-            with suppress(ValueError, KeyError, TypeError):  # a library's line
-                event = json.loads(line)
-                if event["message"] in self._checked:
-                    yield "{message} ({reason}) for {instance!r} at turn {turn}: {cause}".format_map(event)
+        """The oldest first: later ones often follow from it."""
+        response = httpx.get(f"{self.url}/incidents", headers={b"x-api-key": self.api_key.encode()}, trust_env=False)
+        for incident in reversed(response.raise_for_status().json()):
+            if incident["outcome"] in self._checked:
+                headline = "{outcome} ({reason}) for {instance!r} at turn {turn}: {cause}".format_map(incident)
+                yield "\n    ".join([headline, *filter(None, incident["difference"].split("\n"))])
 
 
 @contextmanager
@@ -78,7 +82,12 @@ def replaying(
     options["api_key"] = api_key
     keys = {declared.variable: options.pop(name, None) for name, declared in OPTIONS.items() if declared.option.secret}
     arguments = ["serve", *as_arguments({"shutdown_grace": 0, **options, "log_format": "json"}), "--", *paths]
-    checks = [("miss", "misses", fail_on_miss), ("divergence", "divergences", fail_on_divergence)]
+    strict = bool(options.get("strict"))
+    checks = [
+        ("miss", "misses", fail_on_miss),
+        ("divergence", "divergences", fail_on_divergence or strict),
+        ("drift", "drifts", strict),
+    ]
     with running_service(arguments, {name: str(key) for name, key in keys.items() if key}, guarded=True) as service:
         replay = Replay(service, api_key or "replay", {event: plural for event, plural, wanted in checks if wanted})
         try:

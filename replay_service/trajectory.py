@@ -1,15 +1,25 @@
-"""What a recording and a request are made of. The field names are also those of our file format."""
+"""What a recording is made of. The field names are also those of our file format.
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Annotated, Any, Literal, Self
+A sweep's folder holds a hash of its recordings in this form, so new fields come last, and have a default.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+
+from replay_service import jsontext
 
 Count = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0, le=1e11)]
 Role = Literal["system", "user", "assistant", "tool"]
-FinishReason = Literal["stop", "tool_calls", "length", "content_filter"]
+FinishReason = Literal["stop", "tool_calls", "length", "content_filter", "pause"]  # pause: the client is to ask again
 Tool = dict[str, Any]  # {"name", "description", "parameters"}
+Native = dict[str, dict[str, Any]]  # by API, the fields that came beside those that we have names for
+JsonPath = tuple[str | int, ...]
+
+OTHER_API = "other"  # stands for the API of a call on a route that we do not know
+_BOOKKEEPING = ("id", "status", "cache_control")  # clients drop or change these when they send an item again
 
 
 class _Value(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -18,12 +28,15 @@ class _Value(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
 
 class Text(_Value, frozen=True, tag="text"):
     text: str
+    refusal: bool = False
+    native: Native | None = None
 
 
 class Reasoning(_Value, frozen=True, tag="reasoning"):
     text: str
     signature: str | None = None  # Anthropic's signature or redacted data, or OpenAI's encrypted content
     redacted: bool = False
+    native: Native | None = None
 
 
 class ToolCall(_Value, frozen=True, tag="tool_call"):
@@ -32,9 +45,31 @@ class ToolCall(_Value, frozen=True, tag="tool_call"):
     arguments: str
     freeform: bool = False  # a Responses custom tool call: `arguments` is free text
     namespace: str | None = None
+    native: Native | None = None
 
 
-Part = Text | Reasoning | ToolCall
+class Opaque(_Value, frozen=True, tag="opaque"):
+    """An item or block that we have no type for. Over its own API it goes out as it came."""
+
+    api: str
+    item: dict[str, Any]
+    optional: bool = False  # the client need not act on it, so another API can leave it out
+
+
+Part = Text | Reasoning | ToolCall | Opaque
+
+
+class Attachment(_Value, frozen=True):
+    """An image, a file or an opaque item in a history."""
+
+    kind: str
+    content: str  # as JSON, with a hash in place of binary data
+
+    @classmethod
+    def of(cls, item: Mapping[str, Any]) -> "Attachment":
+        fields = {name: value for name, value in item.items() if name != "type" and value is not None}
+        essential = {name: value for name, value in fields.items() if name not in _BOOKKEEPING} or fields
+        return cls(str(item.get("type") or min(essential, default="")), jsontext.abridged(essential))
 
 
 class Usage(_Value, frozen=True):
@@ -49,6 +84,7 @@ class Timing(_Value, frozen=True):
     started: Seconds | None = None  # Unix time of the request
     first_token: Seconds | None = None
     duration: Seconds | None = None  # from the request to the last token
+    events: tuple[Count, ...] = ()  # for each event of `Turn.wire`, the milliseconds since the one before
 
 
 class Message(_Value, frozen=True, tag="message"):
@@ -58,6 +94,7 @@ class Message(_Value, frozen=True, tag="message"):
     call_id: str | None = None
     is_error: bool | None = None
     exit_code: int | None = None
+    attachments: tuple[Attachment, ...] = ()
 
 
 class Kept(_Value, frozen=True, tag="kept"):
@@ -65,6 +102,45 @@ class Kept(_Value, frozen=True, tag="kept"):
 
     start: Count
     stop: Count
+
+
+class Ask(_Value, frozen=True):
+    """What a request held beside its history and its tools. Only the proxy sees it."""
+
+    api: str
+    model: str | None = None
+    seed: int | None = None
+    shape: str | None = None  # a hash of the demanded output format, and of what `Tool` lacks of the tools
+    options: dict[str, str | float | bool] = {}  # all else, with a hash for each value that is no number or flag
+
+
+class Column(_Value, frozen=True):
+    path: JsonPath
+    values: tuple[Any, ...]
+
+
+class EventRun(_Value, frozen=True):
+    """Events that differ in only a few places: the first, and what each of the others has there."""
+
+    data: Any = None  # a JSON object, the text of anything else, or None for a comment
+    head: str | None = None  # the lines before the data, if they are not `event:` and the data's `type`
+    then: tuple[Column, ...] = ()
+
+
+class Wire(_Value, frozen=True):
+    """The provider's own reply. It has one of `body`, `events`, `text` and `base64`."""
+
+    api: str
+    status: int = 200
+    content_type: str | None = None  # of `text` and `base64`
+    body: dict[str, Any] | None = None
+    events: tuple[EventRun, ...] | None = None
+    text: str | None = None
+    base64: str | None = None
+    envelope: dict[str, Any] = {}  # fields that each event repeats. The events hold null in their place
+    envelope_key: str | None = None  # under which the events have them, if not at the top
+    inherited: tuple[str, ...] = ()  # in a file: fields of the envelope that are as in the turn before
+    check: str | None = None  # in a file: shows that neither this nor the parts were edited
 
 
 class Turn(_Value, frozen=True):
@@ -75,11 +151,15 @@ class Turn(_Value, frozen=True):
     usage: Usage | None = None
     inputs: tuple[Message | Kept, ...] = ()  # added to the history; with `rewrites`, the whole request
     rewrites: bool = False
-    side: bool = False  # a title or a summary: later turns do not build on it
+    side: bool = False  # a title, a summary, an error or another route: later turns do not build on it
     rebuilt: bool = False  # the log does not hold this reply verbatim
     timing: Timing | None = None
     tools: tuple[Tool, ...] | None = None  # None: as in the previous main turn, or unknown
     response_id: str | None = None  # the upstream's, where a later request may name it
+    native: Native | None = None
+    ask: Ask | None = None
+    wire: Wire | None = None  # if there is one, the fields above are a view of it
+    unread: bool = False  # `wire` holds no reply that we can read: an error, or that of another route
 
     @property
     def text(self) -> str:
@@ -94,7 +174,16 @@ class Turn(_Value, frozen=True):
         return tuple([part for part in self.parts if isinstance(part, ToolCall)])
 
     def as_message(self) -> Message:
-        return Message("assistant", self.text, self.calls)
+        text, calls, attachments = "", [], []
+        for part in self.parts:
+            if isinstance(part, Text):
+                text += part.text
+            elif isinstance(part, ToolCall):
+                bare = part.native and ToolCall(part.id, part.name, part.arguments, part.freeform, part.namespace)
+                calls.append(bare or part)
+            elif isinstance(part, Opaque):
+                attachments.append(Attachment.of(part.item))
+        return Message("assistant", text, tuple(calls), attachments=tuple(attachments))
 
     def request(self, history: Sequence[Message]) -> list[Message]:
         """The whole request, given the history as the previous main turn left it."""
@@ -107,13 +196,6 @@ class Turn(_Value, frozen=True):
         return messages
 
 
-def fingerprint(reply: Message | Turn | None) -> Hashable:
-    """What every agent sends back unchanged: the calls' ids and names, else the text."""
-    if reply is None:
-        return None
-    return tuple([(call.id, call.name) for call in reply.calls]) or reply.text.strip()
-
-
 class Trajectory(_Value, frozen=True):
     """One run of one agent on one task."""
 
@@ -121,12 +203,14 @@ class Trajectory(_Value, frozen=True):
     instance_id: str | None = None
     key: str | None = None  # stands in for the prompts where the log has none: an id, or "sha1:..."
     model: str | None = None
-    agent: str | None = None  # tells how tool results show their status: "pi", "codex", "claude-code", ...
+    agent: str | None = None  # the name of its profile
     reward: float | None = None
     session: str | None = None
     parent_session: str | None = None  # set on a sub-agent's run
     trailing: tuple[Message, ...] = ()  # what followed the last reply
     source: str | None = None  # the file that it was first read from
+    attempt: Count | None = None  # the number that the recorder was given
+    scope: str | None = None  # equal for runs that the recorder got under one session header and run label
 
     @property
     def linear(self) -> bool:
@@ -143,29 +227,16 @@ class Trajectory(_Value, frozen=True):
             if not turn.side:
                 history = [*request, turn.as_message()]
 
+    def first_request(self) -> list[Message]:
+        """That of the first main turn, if there is one."""
+        return next((turn for turn in self.turns if not turn.side), self.turns[0]).request(())
 
-class Conversation(Struct, frozen=True):
-    """A request's history. Matching mostly needs only its two ends, so the middle is built on demand."""
 
-    opening: Sequence[Message]  # before the first assistant turn; once there is one, only its user messages count
-    assistant_turns: int
-    last_reply: Message | None
-    tail: Sequence[Message]  # after the last assistant turn; the opening if there is none
-    messages: Callable[[], Sequence[Message]]
-    has_tools: bool | None = None
-    declared_side: bool = False  # the agent itself says that this is no main call
-    continues: str | None = None  # the id of the reply that holds the earlier history
+def opening_of(messages: Sequence[Message]) -> Sequence[Message]:
+    """The messages before the first reply."""
+    return messages[: next((n for n, message in enumerate(messages) if message.role == "assistant"), None)]
 
-    @classmethod
-    def of(
-        cls,
-        messages: Sequence[Message],
-        has_tools: bool | None = None,
-        declared_side: bool = False,
-        continues: str | None = None,
-    ) -> Self:
-        replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
-        if not replies:
-            return cls(messages, 0, None, messages, lambda: messages, has_tools, declared_side, continues)
-        opening, last, tail = messages[: replies[0]], messages[replies[-1]], messages[replies[-1] + 1 :]
-        return cls(opening, len(replies), last, tail, lambda: messages, has_tools, declared_side, continues)
+
+def tail_of(messages: Sequence[Message]) -> Sequence[Message]:
+    """The messages after the last reply."""
+    return messages[next((n for n in range(len(messages), 0, -1) if messages[n - 1].role == "assistant"), 0) :]

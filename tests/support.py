@@ -54,7 +54,7 @@ def task(name, turns=3, tag="", **fields):
     steps = [user(f"# Task: {name}\nFix it.")]
     for number in range(turns - 1):
         call_id = f"call_{name}{tag}_{number}"
-        steps += [turn(f"{name}{tag} step {number}", call_id, tools=None if number else (BASH,)), result(call_id)]
+        steps += [turn(f"{name}{tag} step {number}", call_id), result(call_id)]
     return trajectory(*steps, turn(f"{name}{tag} done"), **fields)
 
 

@@ -8,11 +8,12 @@ import threading
 
 import pytest
 import uvloop
-from support import BASH, result, store, task, trajectory, turn, user
+from support import result, store, task, trajectory, turn, user
 from upstreams import Answer, answer_with, mock_upstream
 
 from replay_service.dialects import chat
 from replay_service.dialects.base import Reply
+from replay_service.dialects.rendering import Form, render
 from replay_service.errors import UserError
 from replay_service.experiments.bench.call import Sample, read_stream
 from replay_service.experiments.bench.gaps import parse_gap
@@ -41,7 +42,7 @@ def bench(played, now=None, **plan):
 
 def test_a_stream_at_20_ms_a_token_is_measured_at_that_pace():
     recorded = turn("one two three", "c")
-    events = chat.stream(Reply(recorded, "id", "m"), split_builtin)
+    events = render(chat.DIALECT, Reply(recorded, "id", "m"), Form(stream=True), split_builtin).events
     paced = script.streamed(events, script.Pace(0.3, 0.02), None, "id")
     chunks = [
         (due, paced.body[start:end]) for due, start, end in zip(paced.due, [0, *paced.ends], paced.ends, strict=False)
@@ -82,7 +83,11 @@ def test_histories_grow_in_order_within_the_caps():
         bodies = [seen.json() for seen in mock.seen if seen.headers["x-replay-instance"] == name]
         assert [len(body["messages"]) for body in bodies] == [2, 4]
         assert bodies[1]["messages"][:2] == bodies[0]["messages"]
-        assert (bodies[0]["max_tokens"], bodies[0]["model"], bodies[0]["tools"][0]["function"]) == (7, "real", BASH)
+        assert (bodies[0]["max_tokens"], bodies[0]["model"], bodies[0]["tools"][0]["function"]) == (
+            7,
+            "real",
+            {"name": "bash", "parameters": {"type": "object"}},
+        )
     assert (len(mock.seen), results.as_recorded, results.phases[0].errors) == (4, 0, {})
 
 

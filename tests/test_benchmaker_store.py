@@ -5,7 +5,8 @@ import json
 from support import result, serving, store, text_of, turn, user
 
 from replay_service.library.load import LoadReport, load, load_packed
-from replay_service.trajectory import Usage, fingerprint
+from replay_service.library.task import fingerprint
+from replay_service.trajectory import Usage
 
 CALLS = [{"name": "bash", "arguments": {"command": "é"}}, {"id": "own", "name": "bash", "arguments": "{ }"}]
 ROWS = [
@@ -29,7 +30,7 @@ def test_the_outline_and_the_replies_equal_those_of_the_whole_trajectory(tmp_pat
     path.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     whole = list(load([path], LoadReport()))
     outlines = [packed.fingerprints for packed in load_packed([path], LoadReport())]
-    assert outlines == [list(map(fingerprint, trajectory.turns)) for trajectory in whole]
+    assert outlines == [[fingerprint(turn.as_message()) for turn in trajectory.turns] for trajectory in whole]
     compacted = [user("So far, a summary."), whole[0].turns[1].as_message(), result("call_1_0")]
     with serving(path) as packed, serving(store(tmp_path / "imported.jsonl", *whole)) as imported:
         assert text_of(packed.chat(compacted)) == " end "

@@ -62,6 +62,6 @@ def test_a_full_queue_drops_calls_and_says_so(tmp_path, monkeypatch):
 
 
 def test_a_newer_journal_is_refused(tmp_path):
-    (tmp_path / "calls-x.jsonl").write_text('{"format": "replay-service-journal", "version": 2}\n')
+    (tmp_path / "calls-x.jsonl").write_text('{"format": "replay-service-journal", "version": 3}\n')
     with pytest.raises(UserError, match="newer"):
         calls_in(tmp_path)

@@ -5,12 +5,13 @@ from support import history, result, text_of, trajectory, turn, user
 
 from replay_service.agents import profile_named
 from replay_service.matching.status import compare
-from replay_service.trajectory import ToolCall
+from replay_service.trajectory import Message, ToolCall
 
 
 def diverges(recorded, observed, agent=None, tool="bash"):
     calls = [ToolCall("c", tool, "{}")] if tool else []
-    (comparison,) = compare(calls, [recorded], [observed], profile_named(agent))
+    reply = Message("assistant", calls=tuple(calls))
+    (comparison,) = compare(reply, [recorded], reply, [observed], profile_named(agent))
     return comparison.diverged
 
 

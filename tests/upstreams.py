@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from replay_service.dialects import chat
 from replay_service.dialects.base import Reply
+from replay_service.dialects.rendering import Form, render
 from replay_service.pacing.pieces import split_builtin
 
 SSE = {"content-type": "text/event-stream"}
@@ -32,10 +33,8 @@ class Seen:
 
 
 def answer_with(turn, stream=False, dialect=chat.DIALECT, reply_id="upstream"):
-    reply = Reply(turn, reply_id, "live")
-    if stream:
-        return Answer([event for event, _ in dialect.stream(reply, split_builtin)], headers=SSE)
-    return Answer([dialect.render(reply)])
+    rendered = render(dialect, Reply(turn, reply_id, "live"), Form(stream), split_builtin)
+    return Answer([event for event, _ in rendered.events], **({"headers": SSE} if stream else {}))
 
 
 class _Server(ThreadingHTTPServer):

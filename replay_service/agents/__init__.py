@@ -1,6 +1,7 @@
 """One module or folder for each agent or harness: its profile, and the reader of its logs."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from replay_service.agents import (
     openhands,
     pi,
     plain_messages,
+    smolagents,
     swe_agent,
     terminus,
     verifiers,
 )
 from replay_service.agents.profile import LoggedTrial, Profile, ToolStatus
-from replay_service.trajectory import Message
+from replay_service.trajectory import Message, Trajectory
 
 # The first that recognises a log or a status takes it, so the loosest patterns come last.
 PROFILES = (
@@ -37,6 +39,7 @@ PROFILES = (
     pi.PROFILE,
     cline.PROFILE,
     opencode.PROFILE,
+    smolagents.PROFILE,
     plain_messages.PROFILE,
 )
 _BY_NAME = {profile.name: profile for profile in PROFILES if not profile.hosts_agents}
@@ -64,8 +67,23 @@ def _any_agent() -> Profile:
 ANY_AGENT = _any_agent()
 
 
+# For telling whether such text has changed: no agent's patterns.
+NO_AGENT = Profile(name="none")
+_MARKED = [(re.compile("|".join(profile.opening_marks)), profile) for profile in PROFILES if profile.opening_marks]
+
+
 def profile_named(name: str | None) -> Profile:
     return _BY_NAME.get(name or "", ANY_AGENT)
+
+
+def profile_of_recording(trajectory: Trajectory) -> Profile:
+    """By the name that its log gives, else by how its first request opens."""
+    return _BY_NAME.get(trajectory.agent or "") or profile_of_opening(trajectory.first_request())
+
+
+def profile_of_opening(messages: Sequence[Message]) -> Profile:
+    texts = [message.text for message in messages[:3]]
+    return next((profile for marks, profile in _MARKED if any(map(marks.match, texts))), ANY_AGENT)
 
 
 def profile_of_request(headers: Mapping[str, str]) -> Profile:

@@ -88,7 +88,7 @@ def _trajectory(row: _StoredRow, source: str) -> Trajectory:
 
 
 def _fingerprints(row: _StoredRow) -> list[Hashable]:
-    """As `trajectory.fingerprint` gives them for the unpacked turns."""
+    """As `library.task.fingerprint` gives them for the unpacked turns."""
     return [
         tuple([(call.id or made_up_call_id(number, place), call.name) for place, call in enumerate(turn.tool_calls)])
         if turn.tool_calls

@@ -2,4 +2,4 @@
 
 from replay_service.agents.profile import Profile
 
-PROFILE = Profile(name="cline", injected_tags=("environment_details",))
+PROFILE = Profile(name="cline", injected_tags=("environment_details",), output_starts=(r"\[\w+(?: for .*)?\] Result:",))

@@ -120,5 +120,7 @@ PROFILE = Profile(
         r"Please solve this issue: (.*)\n\nYou can execute bash commands and edit files",
         r"<pr_description>\nConsider the following PR description:\n(.*)\n</pr_description>",  # for SWE-bench
     ),
+    opening_marks=(r"Please solve this issue: [\s\S]*\n\nYou can execute bash commands and edit files",),
+    output_starts=(r"\s*<(?:returncode|exception)>", r'\s*\{\s*"returncode":', r"The last command <command>"),
     status_readers=(_status,),
 )

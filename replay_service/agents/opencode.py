@@ -13,6 +13,7 @@ PROFILE = Profile(
     user_agents=("opencode/",),
     injected_tags=("system-reminder",),
     unwrappers=(_unquoted,),
+    compaction_marks=("What did we do so far\\?",),
     side_call_phrases=("title generator",),
     transcript_marks=(r"\[assistant(?: tool calls?)?\]:",),
 )

@@ -60,6 +60,7 @@ def _recognises(record: dict[str, Any]) -> bool:
 PROFILE = Profile(
     name="openai-messages",
     hosts_agents=True,
+    output_starts=("<tool_response>",),  # as chat templates write it
     readers=(
         Reader(
             name="openai-messages",

@@ -79,8 +79,15 @@ class Profile:
     volatile_lines: tuple[str, ...] = ()  # patterns for the start of a line that changes with date or directory
     volatile_text: tuple[str, ...] = ()  # patterns for any other text that changes from run to run
     task_templates: tuple[str, ...] = ()  # patterns for its first message, whose group is the task
+    opening_marks: tuple[str, ...] = ()  # patterns that give it away at the start of an early message
+    compaction_marks: tuple[str, ...] = ()  # patterns for the words with which it brings a summary into a history
+    # What its log does not hold as it was sent: "system" (it has only parts), "tools", "output" or "old output".
+    log_lacks: frozenset[str] = frozenset()
 
-    # How it shows a tool's status
+    # How it shows a tool's output and status
+    output_starts: tuple[str, ...] = ()  # patterns for a user message that carries a tool's output
+    user_messages_are_output: bool = False  # all of them, once the run is under way
+    quoted_output: tuple[str, ...] = ()  # patterns for the tool output that one of its prompts quotes
     status_readers: tuple[StatusReader, ...] = ()
     file_tools: frozenset[str] = frozenset()  # their output is a file's text, which other agents' patterns could fit
     silent_success: Mapping[str, ToolStatus] = field(default_factory=dict)  # by tool: a result that states no status
@@ -115,6 +122,13 @@ class Profile:
             if status := read(result, tool):
                 return status
         return None
+
+    def carries_output(self, message: Message) -> bool:
+        """Whether a user message that follows a reply is the agent's report, and not a person's words."""
+        return self.user_messages_are_output or self.is_output_by_its_start(message)
+
+    def is_output_by_its_start(self, message: Message) -> bool:
+        return any(re.match(start, message.text) for start in self.output_starts)
 
     def ends_in_failure(self, result: Message) -> bool:
         return any(re.search(ending, result.text[-ENDING_CHARACTERS:]) for ending in self.failure_endings)

@@ -71,5 +71,8 @@ PROFILE = Profile(
         ),
     ),
     volatile_lines=(r"\(?Current directory:",),
+    log_lacks=frozenset({"old output"}),  # its history processors shorten that
+    user_messages_are_output=True,
+    output_starts=("OBSERVATION:", r"[\s\S]*\nbash-\$\s*\Z"),
     task_templates=(r"<uploaded_files>.*?<pr_description>\n(.*)\n</pr_description>",),
 )

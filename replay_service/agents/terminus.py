@@ -91,7 +91,12 @@ def questions(references: Sequence[dict[str, Any]], file: LogFile) -> list[Messa
 
 PROFILE = Profile(
     name=NAME,
-    volatile_text=(r"\nCurrent terminal state:[\s\S]*",),  # its prompt ends with a screen that names the host
+    # Its prompt ends with a screen, and each screen names a host that is new in each trial.
+    volatile_text=(r"\nCurrent terminal state:[\s\S]*", r"@[\w.-]+:(?=[/~])"),
+    opening_marks=("You are an AI assistant tasked with solving command-line tasks",),
+    user_messages_are_output=True,
+    output_starts=("New Terminal Output:", "Current Terminal Screen:", "Current terminal state:"),
+    quoted_output=(r"\*\*Current Terminal Screen:\*\*[\s\S]*",),
     task_templates=(r"You are an AI assistant.*?\nTask Description:\n(.*)\nCurrent terminal state:",),
     side_call_phrases=("hand off your work",),
 )

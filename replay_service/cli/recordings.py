@@ -17,12 +17,13 @@ from replay_service.library.index import Library, Selection
 from replay_service.library.load import LoadReport, load
 from replay_service.library.readiness import Summary, summaries
 from replay_service.settings import Settings
-from replay_service.trajectory import Kept, Message, Reasoning, Text, Trajectory, Turn
+from replay_service.trajectory import Kept, Message, Opaque, Reasoning, Text, Trajectory, Turn
 
 _EXAMPLES = 3  # files named for each reason to skip
 _PROBLEMS = {
     "missing id": "found by its task text, or by its key in the URL or a header",
-    "duplicate id": "the last attempt serves turn 0, unless X-Replay-Attempt picks one",
+    "duplicate id": "the last attempt is served, unless X-Replay-Attempt picks one or --on-repeat next deals them",
+    "shared text": "another task has the same prompt, so a call that does not pin its id is an `ambiguous` miss",
     "missing usage": "those turns report 0 tokens",
     "rebuilt turns": "the log does not hold them verbatim, so their bytes may differ from the model's",
     "not linear": "some call does not extend the one before: it replays, but is unfit for RL training",
@@ -138,15 +139,20 @@ def _transcript(trajectory: Trajectory) -> Iterable[str]:
 def _input_line(entry: Message | Kept) -> str:
     if isinstance(entry, Kept):
         return f"[messages {entry.start} to {entry.stop - 1} kept]"
+    attached = "".join(f" [{attachment.kind}]" for attachment in entry.attachments)
     status = f" exit {entry.exit_code}" if entry.exit_code is not None else " error" if entry.is_error else ""
-    return f"[{entry.role}{status}] {entry.text}"
+    return f"[{entry.role}{status}] {entry.text}{attached}"
 
 
 def _reply_lines(turn: Turn) -> Iterable[str]:
     for part in turn.parts:
         if isinstance(part, Text | Reasoning):
             yield f"[{'assistant' if isinstance(part, Text) else 'reasoning'}] {part.text}"
+        elif isinstance(part, Opaque):
+            yield f"[{part.api} item] {jsontext.abridged(part.item)}"
         else:
             yield f"[call {part.id}] {part.name} {part.arguments}"
+    if turn.wire and turn.unread:
+        yield f"[HTTP {turn.wire.status}, replayed as it came]"
     usage = f"{turn.usage.prompt_tokens} in, {turn.usage.completion_tokens} out" if turn.usage else "no usage"
     yield f"({turn.finish_reason}; {usage}{'; rebuilt' if turn.rebuilt else ''})"

@@ -3,6 +3,7 @@
 import gc
 import json
 import shlex
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import quote
@@ -57,14 +58,16 @@ def _announce_as_json(service: "Service", url: str) -> None:
 
 
 def _announce(service: "Service", url: str) -> None:
-    bases = {dialect.vendor.url_variables[0]: url + dialect.vendor.base_path for dialect in DIALECTS}
-    exports = "\n".join(f"  export {name}={base}" for name, base in bases.items())
+    by_base: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for dialect in DIALECTS:
+        by_base[url + dialect.vendor.base_path][dialect.vendor.url_variables[0]] = None
+    exports = "\n".join("  export " + " ".join(f"{name}={base}" for name in names) for base, names in by_base.items())
     if service.library is None:
         print(
             f"Recording to {printable(str(service.settings.output))}. Point your agent here:\n\n{exports}\n", flush=True
         )
         return
-    first = service.library.entries[0]
+    first = next((entry for entry in service.library.entries if entry.turns), service.library.entries[0])
     body = json.dumps({"model": "replay", "stream": True, "messages": [{"role": "user", "content": "Hello"}]})
     headers = [f"X-Replay-Instance: {quote(first.name, safe=':', errors='replace')}", "Content-Type: application/json"]
     flags = " ".join(f"-H {shlex.quote(header)}" for header in headers)

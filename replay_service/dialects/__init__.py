@@ -1,5 +1,5 @@
-"""One module for each wire API: parse a request, render a reply or an error, assemble a stream. No I/O."""
+"""One module for each wire API: its routes and credentials, its requests, and its replies in every form. No I/O."""
 
-from replay_service.dialects import chat, messages, responses
+from replay_service.dialects import chat, gemini, messages, responses
 
-DIALECTS = (chat.DIALECT, responses.DIALECT, messages.DIALECT)
+DIALECTS = (chat.DIALECT, responses.DIALECT, messages.DIALECT, gemini.DIALECT)

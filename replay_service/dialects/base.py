@@ -1,20 +1,40 @@
 """What every wire API has in common."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from replay_service import jsontext
-from replay_service.trajectory import Conversation, Tool, ToolCall, Turn
+from replay_service.dialects.sse import SentEvent
+from replay_service.trajectory import (
+    Ask,
+    Attachment,
+    JsonPath,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    Tool,
+    ToolCall,
+    Turn,
+)
 
+Json = dict[str, Any]
+TypedPart = TypeVar("TypedPart", Text, Reasoning, ToolCall)
 Piece = tuple[str, int]  # text, and the tokens that it stands for
 Split = Callable[[str], Sequence[Piece]]
 Event = tuple[bytes, int]  # a server-sent event, and the tokens in it
 
 # Replies must not depend on when they are served, and some clients take 0 for "missing".
 _FALLBACK_CREATED = 1_700_000_000
+# Fields of a request that label it, and ask nothing of the model.
+_LABELS = {"metadata", "client_metadata", "user", "safety_identifier", "prompt_cache_key", "labels"}
+_TOOL_FIELDS = {"type", "name", "description", "parameters", "input_schema", "function", "cache_control"}
 
 
 class InvalidRequest(Exception):
@@ -23,12 +43,24 @@ class InvalidRequest(Exception):
         self.status = status
 
 
-class Request(Struct, frozen=True):
-    conversation: Conversation
-    model: str | None
-    stream: bool
-    tools: Callable[[], tuple[Tool, ...]]
+class CallUrl(NamedTuple):
+    """What the URL adds to the body."""
+
+    model: str | None = None
+    action: str | None = None
+    query: bytes = b""
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    messages: Sequence[Message]
+    model: str | None = None
+    stream: bool = False
+    tools: Callable[[], tuple[Tool, ...]]  # this and `ask` are worked out only if a recording has them to compare
+    ask: Callable[[], Ask]
     include_usage: bool = True
+    choices: int = 1
+    continues: str | None = None  # the id of the reply that holds the earlier history
+    as_array: bool = False  # the stream is to be one JSON array
 
 
 class Reply(Struct, frozen=True):
@@ -41,18 +73,24 @@ class Reply(Struct, frozen=True):
     def created(self) -> int:
         return int((self.turn.timing and self.turn.timing.started) or _FALLBACK_CREATED)
 
+    def parts_for(self, api: str) -> Iterator[Part]:
+        """Without other APIs' opaque parts, and with an id for each call."""
+        for position, part in enumerate(self.turn.parts):
+            if isinstance(part, ToolCall) and not part.id:
+                yield replace(part, id=f"call_{self.id}_{position}")
+            elif not isinstance(part, Opaque) or part.api == api:
+                yield part
 
-class Assembler(Protocol):
-    """Puts a streamed reply together again."""
 
-    token_events: int  # events so far that held some of the model's output
-    ended: bool  # the stream's closing event has come
+@dataclass(frozen=True, kw_only=True)
+class Deltas:
+    """Where an API's events hold the model's output, and what becomes of the fields around it when one is cut up."""
 
-    def feed(self, data: str) -> None:
-        """Take one event's data."""
-
-    def turn(self) -> Turn | None:
-        """The reply, or None if it failed or is not finished."""
+    paths: Callable[[Json], list[JsonPath]]
+    repeated: Collection[str]  # in every piece
+    opening: Collection[str] = ()  # in the first alone
+    closing: Collection[str] = ()  # in the last alone
+    counter: str | None = None  # numbers the events
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,16 +102,19 @@ class Vendor:
     key_variables: tuple[str, ...]
     overriding_variables: tuple[str, ...] = ()  # credentials that they would prefer to the key
     key_header: str  # the one that they use in place of `Authorization: Bearer`
+    key_parameter: str | None = None  # in the query
     prefers_bearer: bool = False
     telltale_header: str | None = None  # marks their requests, on any route
     model_fields: Callable[[str], dict[str, Any]]  # what they require of a listed model
+    model_list_field: str = "data"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenCounter:
     """A route that counts a request's tokens."""
 
-    route: str
+    path: str
+    route: re.Pattern[str]
     render: Callable[[int], bytes]
 
 
@@ -82,15 +123,27 @@ class Dialect:
     name: str  # the `api` label of metrics
     title: str
     vendor: Vendor
-    route: str  # without `/v1`
+    path: str  # as /openapi.json lists it
+    other_paths: tuple[str, ...] = ()
+    route: re.Pattern[str]  # for a path without its version. Its groups are the fields of `CallUrl`
     counter: TokenCounter | None = None
     miss_status: int  # the one on which this API's agents give up soonest
-    parse: Callable[[bytes], Request]
-    render: Callable[[Reply], bytes]
-    stream: Callable[[Reply, Split], Iterator[Event]]
+    can_pause: bool = False  # a reply can tell the client to ask again
+    parse: Callable[[bytes, CallUrl], Request]
     error: Callable[[int, str, str], bytes]  # status, code, message
-    read_reply: Callable[[Any], Turn | None]
-    assembler: Callable[[], Assembler]
+
+    # A reply has three forms: our parts, a whole body, and events.
+    read_reply: Callable[[Any], Turn | None]  # None if it failed or is not finished
+    compose: Callable[[Reply], Json]
+    encode: Callable[[Json], bytes] = jsontext.dumps
+    events_of_body: Callable[[Json, bool], Iterable[SentEvent]]  # given whether the client wants usage
+    events_of_turn: Callable[[Reply], Iterable[SentEvent]] | None = None  # where a body would lose the parts' order
+    assemble: Callable[[Sequence[SentEvent]], Json | None]  # None if the stream broke off
+    is_last: Callable[[SentEvent], bool]
+    deltas: Deltas
+    envelope_key: str | None = None  # under which an event has the reply's id and model, if not at the top
+    model_field: str = "model"
+    echoed_fields: tuple[str, ...] = ()  # in which a reply repeats its request
 
 
 OPENAI = Vendor(
@@ -140,7 +193,7 @@ _KIND_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "true o
 
 
 def text_of(content: Any) -> str:
-    """The text in a string or a list of content blocks. Images and files are left out."""
+    """The text in a string or a list of content blocks. `content_of` keeps the rest too."""
     if isinstance(content, str):
         return content
     if content is None:
@@ -167,8 +220,62 @@ def json_arguments(call: ToolCall) -> str:
     return jsontext.arguments_text({"input": call.arguments}) if call.freeform else call.arguments
 
 
-def named_event(payload: dict[str, Any], tokens: int = 0) -> Event:
-    return b"event: %b\ndata: %b\n\n" % (payload["type"].encode(), jsontext.dumps(payload)), tokens
+def content_of(content: Any) -> tuple[str, tuple[Attachment, ...]]:
+    """The text in a string or a list of content blocks, and the blocks that are no text."""
+    if isinstance(content, str):
+        return content, ()
+    text = text_of(content)
+    others = (block for block in content or () if isinstance(block, dict) and "text" not in block)
+    return text, tuple(map(Attachment.of, others))
+
+
+def ask_of(
+    api: str, model: str | None, options: Json, tools: Iterable[Json], output_format: Any = None, seed: Any = None
+) -> Ask:
+    """`options` are the request's fields other than history, tools and model. Hashed, a key among them is not kept."""
+    particulars = [{k: v for k, v in tool.items() if k not in _TOOL_FIELDS and v is not None} for tool in tools]
+    shape = [output_format, *filter(None, particulars)]
+    return Ask(
+        api=api,
+        model=model,
+        seed=seed if type(seed) is int else None,
+        shape=jsontext.short_hash(shape) if any(shape) else None,
+        options={
+            name: value if isinstance(value, int | float) and abs(value) < 2**53 else jsontext.short_hash(value)
+            for name, value in options.items()
+            if name not in _LABELS and value is not None and (value or name != "stream")
+        },
+    )
+
+
+def without(fields: Mapping[str, Any], *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def with_native(part: TypedPart, api: str, item: Mapping[str, Any], written: Mapping[str, Any]) -> TypedPart:
+    """`part` with those fields of its `item` that we would not have `written` ourselves."""
+    native = {name: value for name, value in item.items() if value not in (None, [], {}, written.get(name))}
+    return replace(part, native={api: native}) if native else part
+
+
+def native_of(holder: Text | Reasoning | ToolCall | Turn, api: str) -> Json:
+    return holder.native.get(api, {}) if holder.native else {}
+
+
+def merge_into(whole: Json, delta: Mapping[str, Any], joined: Callable[[str], bool]) -> None:
+    """Add a piece of a streamed object. Lists grow, as does text where `joined` says so. Other values are replaced."""
+    for name, value in delta.items():
+        known = whole.get(name)
+        if isinstance(value, dict):
+            whole[name] = known if isinstance(known, dict) else {}
+            merge_into(whole[name], value, joined)
+        elif isinstance(value, list):
+            whole[name] = known if isinstance(known, list) else []
+            whole[name] += value
+        elif isinstance(value, str) and isinstance(known, str) and joined(name):
+            whole[name] = known + value
+        elif known is None or value not in (None, ""):
+            whole[name] = value
 
 
 def openai_error(status: int, code: str, message: str) -> bytes:

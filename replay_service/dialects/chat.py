@@ -1,22 +1,28 @@
 """OpenAI Chat Completions."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, assert_never
 
-from msgspec import Meta, Raw, Struct, convert
+from msgspec import Meta, Raw, Struct
 from msgspec.json import Decoder
 
 from replay_service import jsontext
 from replay_service.dialects.base import (
     OPENAI,
+    CallUrl,
+    Deltas,
     Dialect,
-    Event,
     InvalidRequest,
+    Json,
     Reply,
     Request,
-    Split,
+    ask_of,
+    content_of,
     count_in,
     json_arguments,
+    merge_into,
+    native_of,
     objects,
     openai_error,
     optional,
@@ -24,21 +30,26 @@ from replay_service.dialects.base import (
     required,
     text_of,
     tool_of,
+    with_native,
+    without,
 )
+from replay_service.dialects.sse import SentEvent
 from replay_service.trajectory import (
-    Conversation,
+    Ask,
     FinishReason,
+    JsonPath,
     Message,
+    Opaque,
     Part,
     Reasoning,
     Role,
     Text,
-    Tool,
     ToolCall,
     Turn,
     Usage,
 )
 
+NAME = "chat"
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -53,136 +64,153 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {
     "length": "length",
     "max_tokens": "length",
     "content_filter": "content_filter",
+    "abort": "length",
 }
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
+_TEXT_FIELDS = ("content", "refusal", *_REASONING_FIELDS)
+_OUTPUT_FIELDS = ("audio", "images")  # of a message: output that only this API can carry
+_NOTE_FIELDS = ("annotations", "reasoning_details")
+_NAMING_FIELDS = ("role", "id", "type", "name", "format")  # some servers repeat these in every chunk
+_DONE = SentEvent("[DONE]")
 
 
 def finish_reason_of(recorded: str | None, has_calls: bool) -> FinishReason:
     return _FINISH_REASONS.get(recorded) or ("tool_calls" if has_calls else "stop")
 
 
-_NULL = Raw(b"null")
+# Requests
 
 
-class _Skimmed(Struct, gc=False):
-    """A message with its bulk unparsed. Most of a history is never looked at, and this saves a quarter of the time."""
+class _Function(Struct, gc=False):
+    name: str
+    arguments: str
+
+
+class _FunctionCall(Struct, gc=False):
+    id: str
+    function: _Function
+
+
+class _PlainMessage(Struct, gc=False):
+    """The usual shape, which decodes several times quicker than a message of any shape."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Raw = _NULL
-    tool_calls: Raw = _NULL
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[_FunctionCall] | None = None
     tool_call_id: str | None = None
+    refusal: None = None
+    function_call: None = None
+    audio: None = None
 
 
-class _StreamOptions(Struct, gc=False):
-    include_usage: bool | None = None
+_decode_fields = Decoder(dict[str, Raw]).decode
+_decode_messages = Decoder(Annotated[list[_PlainMessage], Meta(min_length=1)]).decode
 
 
-class _Body(Struct, gc=False):
-    messages: Annotated[list[_Skimmed], Meta(min_length=1)]
-    tools: list[Raw] | None = None
-    model: str | None = None
-    n: int | None = None
-    stream: bool | None = None
-    stream_options: _StreamOptions | None = None
-
-
-_skim = Decoder(_Body).decode
-
-
-def parse(body: bytes) -> Request:
+def parse(body: bytes, url: CallUrl) -> Request:
     try:
-        request = _skim(body)
-    except (ValueError, RecursionError):
-        request = _skim_leniently(body)
-    if request.n not in (None, 1):
-        raise InvalidRequest("`n` must be 1: a recording holds one reply for each turn")
-    tools, options = request.tools or [], request.stream_options
+        fields = _decode_fields(body)
+        messages = list(map(_read_plain, _decode_messages(fields.pop("messages"))))
+        request = {name: jsontext.loads(value) for name, value in fields.items()}
+    except (ValueError, KeyError, RecursionError):
+        request = request_object(body)
+        messages = list(map(read_message, objects(request, "messages")))
+    if not messages:
+        raise InvalidRequest("`messages` must be a list with at least one message")
+    model = optional(request, "model", str) or url.model
+    include_usage = bool((optional(request, "stream_options", dict) or {}).get("include_usage"))
+    listed = objects(request, "tools") + objects(request, "functions")
+    tools = [optional(tool, "function", dict) or optional(tool, "custom", dict) or tool for tool in listed]
+
+    def ask() -> Ask:
+        options = without(request, "messages", "model", "tools", "functions", "seed", "stream_options")
+        options["include_usage"] = include_usage or None
+        return ask_of(NAME, model, options, tools, request.get("response_format"), request.get("seed"))
+
     return Request(
-        _conversation(request.messages, bool(tools)),
-        request.model,
-        bool(request.stream),
-        lambda: _read_tools(tools),
-        bool(options and options.include_usage),
+        messages=messages,
+        model=model,
+        stream=bool(optional(request, "stream", bool)),
+        tools=lambda: tuple(map(tool_of, tools)),
+        ask=ask,
+        include_usage=include_usage,
+        choices=optional(request, "n", int) or 1,
     )
 
 
-def _skim_leniently(body: bytes) -> _Body:
-    """For lone surrogates and NaN, and to name what is wrong with a body."""
-    request = request_object(body)
-    for message in objects(request, "messages"):
-        message.update({name: Raw(jsontext.dumps(message.get(name))) for name in ("content", "tool_calls")})
-    request["tools"] = [Raw(jsontext.dumps(tool)) for tool in objects(request, "tools")]
-    try:
-        return convert(request, _Body)
-    except ValueError as error:
-        raise InvalidRequest(str(error)) from None
-
-
-def _conversation(messages: list[_Skimmed], has_tools: bool) -> Conversation:
-    roles = [message.role for message in messages]
-    replies = roles.count("assistant")
-    if not replies:
-        return Conversation.of(list(map(_read_skimmed, messages)), has_tools)
-    last = len(roles) - 1 - roles[::-1].index("assistant")
-    return Conversation(
-        [_read_skimmed(message) for message in messages[: roles.index("assistant")] if message.role == "user"],
-        replies,
-        _read_skimmed(messages[last]),
-        list(map(_read_skimmed, messages[last + 1 :])),
-        lambda: list(map(_read_skimmed, messages)),
-        has_tools,
-    )
-
-
-def _read_skimmed(message: _Skimmed) -> Message:
-    role, content = _ROLES[message.role], _parsed(message.content)
-    text = content if isinstance(content, str) else text_of(content)
-    if role == "assistant":
-        calls = objects({"tool_calls": _parsed(message.tool_calls)}, "tool_calls")
-        return Message(role, text, tuple(map(read_call, calls)))
-    return Message(role, text, (), message.tool_call_id if role == "tool" else None)
-
-
-def _read_tools(skimmed: list[Raw]) -> tuple[Tool, ...]:
-    tools = objects({"tools": list(map(_parsed, skimmed))}, "tools")
-    return tuple(tool_of(optional(tool, "function", dict) or tool) for tool in tools)
-
-
-def _parsed(value: Raw) -> Any:
-    try:
-        return jsontext.loads(value)
-    except ValueError as error:
-        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+def _read_plain(message: _PlainMessage) -> Message:
+    role, content = _ROLES[message.role], message.content or ""
+    if role != "assistant":
+        text, attachments = (content, ()) if isinstance(content, str) else content_of(content)
+        return Message(role, text, (), message.tool_call_id if role == "tool" else None, None, None, attachments)
+    calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+    if isinstance(content, str):
+        return Message(role, content, tuple(calls))
+    return Turn((*_content_parts(content), *calls)).as_message()
 
 
 def read_message(message: Mapping[str, Any]) -> Message:
-    role, text = _ROLES[message["role"]], text_of(message.get("content"))
+    role = _ROLES.get(required(message, "role", str))
+    if role is None:
+        raise InvalidRequest(f"a message's `role` must be one of {', '.join(_ROLES)}")
     if role == "assistant":
-        return Message(role, text, tuple([read_call(call) for call in objects(message, "tool_calls")]))
-    return Message(role, text, (), optional(message, "tool_call_id", str) if role == "tool" else None)
+        return read_turn(message).as_message()
+    text, attachments = content_of(message.get("content"))
+    call_id = optional(message, "tool_call_id", str) if role == "tool" else None
+    return Message(role, text, call_id=call_id, attachments=attachments)
 
 
-def read_call(call: Mapping[str, Any]) -> ToolCall:
-    call_id = optional(call, "id", str) or ""
-    if custom := optional(call, "custom", dict):
-        return ToolCall(call_id, required(custom, "name", str), required(custom, "input", str), freeform=True)
-    function = required(call, "function", dict)
-    return ToolCall(call_id, required(function, "name", str), jsontext.arguments_text(function.get("arguments")))
+# A body to our parts
+
+
+def read_reply(reply: Any) -> Turn | None:
+    choices = objects(reply, "choices")
+    if reply.get("error") or not choices or choices[0].get("finish_reason") == "error":
+        return None
+    return read_turn(choices[0]["message"], choices[0].get("finish_reason"), reply.get("usage"))
 
 
 def read_turn(message: Mapping[str, Any], finish_reason: str | None = None, usage: Any = None) -> Turn:
     """A turn from an assistant message."""
     parts: list[Part] = []
-    if reasoning := _reasoning_in(message):
-        parts.append(Reasoning(reasoning))
-    if text := text_of(message.get("content")) or optional(message, "refusal", str):
-        parts.append(Text(text))
-    calls = [read_call(call) for call in objects(message, "tool_calls")]
-    return Turn((*parts, *calls), finish_reason_of(finish_reason, bool(calls)), read_usage(usage))
+    if field := next((name for name in _REASONING_FIELDS if message.get(name) and type(message[name]) is str), None):
+        parts.append(Reasoning(message[field], native=None if field == _REASONING_FIELDS[0] else {NAME: {"as": field}}))
+    parts += _content_parts(message.get("content"))
+    if refusal := optional(message, "refusal", str):
+        parts.append(Text(refusal, refusal=True))
+    parts += [Opaque(NAME, {name: message[name]}) for name in _OUTPUT_FIELDS if message.get(name)]
+    calls = [_read_call(call) for call in objects(message, "tool_calls")]
+    if not calls and (legacy := optional(message, "function_call", dict)):
+        calls = [_read_call({"function": legacy})]
+    native = {name: message[name] for name in _NOTE_FIELDS if message.get(name)}
+    reason = finish_reason_of(finish_reason, bool(calls))
+    if finish_reason == "abort":
+        native["finish_reason"] = finish_reason
+    return Turn((*parts, *calls), reason, read_usage(usage), native={NAME: native} if native else None)
 
 
-def _reasoning_in(message: Mapping[str, Any]) -> str:
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
-    return reasoning if isinstance(reasoning, str) else ""
+def _content_parts(content: Any) -> list[Part]:
+    text = text_of(content)
+    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+    thinking = [block for block in blocks if block.get("type") == "thinking"]
+    refusals = [block for block in blocks if block.get("type") == "refusal"]
+    return [
+        *([Reasoning("".join(text_of(block.get("thinking")) for block in thinking))] if thinking else []),
+        *([Text(text)] if text else []),
+        *(Text(required(block, "refusal", str), refusal=True) for block in refusals),
+        *(Opaque(NAME, block) for block in blocks if "text" not in block and block not in (*thinking, *refusals)),
+    ]
+
+
+def _read_call(call: Mapping[str, Any]) -> ToolCall | Opaque:
+    call_id = optional(call, "id", str) or ""
+    if custom := optional(call, "custom", dict):
+        return ToolCall(call_id, required(custom, "name", str), required(custom, "input", str), freeform=True)
+    if "function" not in call and call.get("type") not in (None, "function"):
+        return Opaque(NAME, {"tool_calls": [call]})
+    function = required(call, "function", dict)
+    read = ToolCall(call_id, required(function, "name", str), jsontext.arguments_text(function.get("arguments")))
+    return with_native(read, NAME, without(call, "id", "type", "function", "index"), {})
 
 
 def read_usage(usage: Any) -> Usage | None:
@@ -198,11 +226,7 @@ def read_usage(usage: Any) -> Usage | None:
     )
 
 
-def read_reply(reply: Any) -> Turn | None:
-    choices = objects(reply, "choices")
-    if reply.get("error") or not choices or choices[0].get("finish_reason") == "error":
-        return None
-    return read_turn(choices[0]["message"], choices[0].get("finish_reason"), reply.get("usage"))
+# Our parts to a body
 
 
 def write_message(message: Message) -> dict[str, Any]:
@@ -213,9 +237,14 @@ def write_message(message: Message) -> dict[str, Any]:
     return {"role": message.role, "content": message.text}
 
 
-def _write_calls(calls: Sequence[ToolCall]) -> list[dict[str, Any]]:
+def _write_calls(calls: Iterable[ToolCall]) -> list[Json]:
     return [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": json_arguments(call)}}
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": json_arguments(call)},
+            **native_of(call, NAME),
+        }
         for call in calls
     ]
 
@@ -231,111 +260,198 @@ def _write_usage(usage: Usage | None) -> dict[str, Any]:
     }
 
 
-def _envelope(reply: Reply, kind: str) -> dict[str, Any]:
+def _as_delta(part: Part) -> Json:
+    match part:
+        case Text():
+            return {"refusal" if part.refusal else "content": part.text}
+        case Reasoning():
+            return {native_of(part, NAME).get("as", _REASONING_FIELDS[0]): part.text}
+        case ToolCall():
+            return {"tool_calls": _write_calls([part])}
+        case Opaque():
+            return {"content": [part.item]} if "type" in part.item else part.item
+        case _:
+            assert_never(part)
+
+
+def _envelope(reply: Reply, kind: str) -> Json:
     return {"id": f"chatcmpl-{reply.id}", "object": kind, "created": reply.created, "model": reply.model}
 
 
-def render(reply: Reply) -> bytes:
-    turn = reply.turn
-    message = write_message(turn.as_message())
-    if turn.reasoning:
-        message["reasoning_content"] = turn.reasoning
-    choice = {"index": 0, "message": message, "finish_reason": turn.finish_reason}
-    return jsontext.dumps(
-        {**_envelope(reply, "chat.completion"), "choices": [choice], "usage": _write_usage(turn.usage)}
-    )
+def _finish_reason(turn: Turn) -> str:
+    return str(native_of(turn, NAME).get("finish_reason", turn.finish_reason))
 
 
-def stream(reply: Reply, split: Split) -> Iterator[Event]:
-    envelope = _envelope(reply, "chat.completion.chunk")
-    start = b'data: %b,"choices":[{"index":0,"delta":' % jsontext.dumps(envelope)[:-1]
-    end = b'}],"usage":null}\n\n' if reply.include_usage else b"}]}\n\n"
+def compose(reply: Reply) -> Json:
+    turn, fields = reply.turn, dict[str, Any]()
+    calls = []
+    for delta in map(_as_delta, reply.parts_for(NAME)):
+        calls += delta.get("tool_calls", ())
+        _merge_delta(fields, {name: value for name, value in delta.items() if value and name != "tool_calls"})
+    message = {"role": "assistant", "content": fields.pop("content", None if turn.calls or "refusal" in fields else "")}
+    if calls:
+        message["tool_calls"] = calls
+    message |= fields | without(native_of(turn, NAME), "finish_reason")
+    choice = {"index": 0, "message": message, "finish_reason": _finish_reason(turn)}
+    return {**_envelope(reply, "chat.completion"), "choices": [choice], "usage": _write_usage(turn.usage)}
 
-    def chunk(delta: dict[str, Any], tokens: int = 0, finish_reason: bytes = b"null") -> Event:
-        return b'%b%b,"finish_reason":%b%b' % (start, jsontext.dumps(delta), finish_reason, end), tokens
 
-    turn = reply.turn
-    yield chunk({"role": "assistant"} if turn.calls and not turn.text else {"role": "assistant", "content": ""})
+# To events
+
+
+def events_of_turn(reply: Reply) -> Iterator[SentEvent]:
+    turn, envelope = reply.turn, _envelope(reply, "chat.completion.chunk")
+    opening = {"role": "assistant"} if turn.calls and not turn.text else {"role": "assistant", "content": ""}
+    deltas = [
+        opening | without(native_of(turn, NAME), "finish_reason"),
+        *_split_calls(map(_as_delta, reply.parts_for(NAME))),
+    ]
+    choices: list[Json] = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices.append({"index": 0, "delta": {}, "finish_reason": _finish_reason(turn)})
+    return _chunks(envelope, {}, choices, _write_usage(turn.usage) if reply.include_usage else None)
+
+
+def events_of_body(body: Json, include_usage: bool) -> Iterator[SentEvent]:
+    """Fields that we do not know go out once, in the first chunk, from which the SDK takes them."""
+    fields = without(body, "choices", "usage") | {"object": "chat.completion.chunk"}
+    envelope = {name: value for name, value in fields.items() if not isinstance(value, dict | list)}
+    choices = []
+    for position, choice in enumerate(body.get("choices") or ()):
+        message, index = choice.get("message") or {}, choice.get("index", position)
+        written = [name for name in (*_REASONING_FIELDS, "content", "refusal", "tool_calls") if message.get(name)]
+        others = without(choice, "message", "finish_reason", "logprobs")
+        choices.append({**others, "index": index, "delta": without(message, *written), "finish_reason": None})
+        deltas = _split_calls({name: message[name]} for name in written)
+        choices += [{"index": index, "delta": delta, "finish_reason": None} for delta in deltas]
+        logprobs = {"logprobs": choice["logprobs"]} if "logprobs" in choice else {}
+        choices.append({"index": index, "delta": {}, **logprobs, "finish_reason": choice.get("finish_reason")})
+    return _chunks(envelope, fields, choices, body.get("usage") if include_usage else None)
+
+
+def _split_calls(deltas: Iterable[Json]) -> Iterator[Json]:
+    """Each call as its name, and then its arguments."""
     index = 0
-    for part in turn.parts:
-        if isinstance(part, ToolCall):
-            function = {"name": part.name, "arguments": ""}
-            yield chunk({"tool_calls": [{"index": index, "id": part.id, "type": "function", "function": function}]})
-            for piece, tokens in split(json_arguments(part)):
-                yield chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}, tokens)
+    for delta in deltas:
+        if "tool_calls" not in delta and any(delta.values()):
+            yield delta
+        for call in delta.get("tool_calls", ()):
+            function = call.get("function")
+            if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str) and arguments:
+                yield {
+                    "tool_calls": [
+                        {"index": index, **without(call, "index"), "function": {**function, "arguments": ""}}
+                    ]
+                }
+                yield {"tool_calls": [{"index": index, "function": {"arguments": arguments}}]}
+            else:
+                yield {"tool_calls": [{"index": index, **without(call, "index")}]}
             index += 1
+
+
+def _chunks(envelope: Json, once: Json, choices: Sequence[Json], usage: Any) -> Iterator[SentEvent]:
+    no_usage_yet = {"usage": None} if usage else {}
+    for position, choice in enumerate(choices):
+        yield SentEvent({**envelope, **({} if position else once), "choices": [choice], **no_usage_yet}, "")
+    if usage:
+        yield SentEvent({**envelope, "choices": [], "usage": usage}, "")
+    yield _DONE
+
+
+def _text_paths(chunk: Json) -> list[JsonPath]:
+    paths: list[JsonPath] = []
+    for position, choice in enumerate(chunk.get("choices") or ()):
+        delta, above = choice.get("delta") or {}, ("choices", position, "delta")
+        paths += [(*above, name) for name in delta if name in _TEXT_FIELDS and delta[name]]
+        for number, call in enumerate(delta.get("tool_calls") or ()):
+            for kind, field in ("function", "arguments"), ("custom", "input"):
+                if (call.get(kind) or {}).get(field):
+                    paths.append((*above, "tool_calls", number, kind, field))
+    return paths
+
+
+# Events to a body
+
+
+def assemble(events: Sequence[SentEvent]) -> Json | None:
+    body: Json = {}
+    choices: dict[int, Json] = {}
+    for event in events:
+        chunk = event.fields or {}
+        for name, value in chunk.items():
+            if value or name not in body:
+                body[name] = value
+        for piece in objects(chunk, "choices"):
+            choice = choices.setdefault(
+                piece.get("index") or 0, {"index": 0, "message": {"role": "assistant", "content": None}}
+            )
+            _merge_delta(choice["message"], piece.get("delta") or {})
+            merge_into(choice, without(piece, "delta", "message"), lambda name: False)
+    is_finished = choices and all(choice.get("finish_reason") for choice in choices.values())
+    if not (is_finished or any(event.data == _DONE.data for event in events) or body.get("error")):
+        return None
+    for choice in choices.values():
+        if calls := choice["message"].get("tool_calls"):
+            choice["message"]["tool_calls"] = [without(call, "index") for call in calls]
+        choice["finish_reason"] = choice.get("finish_reason") or finish_reason_of(None, bool(calls))
+    return body | {"object": "chat.completion", "choices": [choice for _, choice in sorted(choices.items())]}
+
+
+def _merge_delta(message: Json, delta: Json) -> None:
+    for name, value in delta.items():
+        known = message.get(name)
+        if isinstance(value, str) and isinstance(known, str) and name not in _NAMING_FIELDS:
+            message[name] = known + value
+        elif name == "content" and known and value and list in (type(known), type(value)):
+            message[name] = [*_as_blocks(known), *_as_blocks(value)]
+        elif name in ("tool_calls", "reasoning_details") and isinstance(value, list):
+            message[name] = known or []
+            for fragment in value:
+                _merge_fragment(message[name], fragment)
         else:
-            field = "content" if isinstance(part, Text) else "reasoning_content"
-            for piece, tokens in split(part.text):
-                yield chunk({field: piece}, tokens)
-    yield chunk({}, finish_reason=jsontext.dumps(turn.finish_reason))
-    if reply.include_usage:
-        yield b"data: %b\n\n" % jsontext.dumps({**envelope, "choices": [], "usage": _write_usage(turn.usage)}), 0
-    yield b"data: [DONE]\n\n", 0
+            merge_into(message, {name: value}, lambda name: name not in _NAMING_FIELDS)
 
 
-class ChatAssembler:
-    def __init__(self) -> None:
-        self.token_events = 0
-        self.ended = False
-        self._failed = False
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
-        self._calls: list[tuple[str, list[str], list[str]]] = []  # id, name pieces, argument pieces
-        self._call_at: dict[Any, int] = {}
-        self._finish_reason: str | None = None
-        self._usage: Any = None
+def _as_blocks(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
-    def feed(self, data: str) -> None:
-        if data.strip() == "[DONE]":
-            self.ended = True
-            return
-        chunk = jsontext.loads(data)
-        self._failed = self._failed or bool(chunk.get("error"))
-        self._usage = chunk.get("usage") or self._usage
-        for choice in objects(chunk, "choices"):
-            delta = choice.get("delta") or {}
-            text, reasoning = text_of(delta.get("content") or delta.get("refusal")), _reasoning_in(delta)
-            self._text.append(text)
-            self._reasoning.append(reasoning)
-            arguments = [self._feed_call(fragment) for fragment in objects(delta, "tool_calls")]
-            self.token_events += bool(text or reasoning or any(arguments))
-            self._finish_reason = choice.get("finish_reason") or self._finish_reason
 
-    def _feed_call(self, fragment: dict[str, Any]) -> str:
-        """Returns the piece of the arguments that it held."""
-        index, call_id, function = fragment.get("index"), fragment.get("id") or "", fragment.get("function") or {}
-        # Some servers give every call index 0, or none: a new id then tells them apart.
-        if index not in self._call_at or call_id not in ("", self._calls[self._call_at[index]][0]):
-            self._call_at[index] = len(self._calls)
-            self._calls.append((call_id, [], []))
-        _, name, arguments = self._calls[self._call_at[index]]
-        if function.get("name") and function["name"] != "".join(name):
-            name.append(function["name"])
-        arguments.append(function.get("arguments") or "")
-        return arguments[-1]
-
-    def turn(self) -> Turn | None:
-        if self._failed or self._finish_reason in (None, "error"):
-            return None
-        calls = [
-            {"id": call_id, "function": {"name": "".join(name), "arguments": "".join(arguments)}}
-            for call_id, name, arguments in self._calls
-        ]
-        message = {"content": "".join(self._text), "reasoning_content": "".join(self._reasoning), "tool_calls": calls}
-        return read_turn(message, self._finish_reason, self._usage)
+def _merge_fragment(items: list[Json], fragment: Json) -> None:
+    """Some servers give every call index 0, or none: a new id with a name then starts the next. Others change the id."""
+    item = next((item for item in reversed(items) if item.get("index") == fragment.get("index")), None)
+    is_named = any((fragment.get(kind) or {}).get("name") for kind in ("function", "custom"))
+    if (
+        item is None
+        or fragment.get("type") not in (None, "", item.get("type") or fragment.get("type"))
+        or (fragment.get("id") not in (None, "", item.get("id")) and is_named)
+    ):
+        items.append(item := {})
+    function, name = item.get("function") or {}, (fragment.get("function") or {}).get("name")
+    whole_name = function.get("name", "") + name if name and function.get("name") not in (None, name) else None
+    merge_into(item, without(fragment, "id") if item.get("id") else fragment, lambda name: name not in _NAMING_FIELDS)
+    if whole_name:
+        function["name"] = whole_name
 
 
 DIALECT = Dialect(
-    name="chat",
+    name=NAME,
     title="OpenAI Chat Completions",
     vendor=OPENAI,
-    route="/chat/completions",
+    path="/v1/chat/completions",
+    other_paths=("/openai/deployments/{deployment}/chat/completions",),
+    route=re.compile(r"(?:/openai/deployments/(?P<model>[^/]+)|.*)/chat/completions"),
     miss_status=404,
     parse=parse,
-    render=render,
-    stream=stream,
     error=openai_error,
     read_reply=read_reply,
-    assembler=ChatAssembler,
+    compose=compose,
+    events_of_body=events_of_body,
+    events_of_turn=events_of_turn,
+    assemble=assemble,
+    is_last=lambda event: event.data == _DONE.data,
+    deltas=Deltas(
+        paths=_text_paths,
+        repeated={"index", "object", "created", "model", "system_fingerprint", "service_tier", "obfuscation"},
+        opening={"role", "id", "type", "name"},
+        closing={"finish_reason", "usage"},
+    ),
 )

@@ -1,37 +1,66 @@
 """Anthropic Messages."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, assert_never
 
 import orjson
 
 from replay_service import jsontext
 from replay_service.dialects.base import (
+    CallUrl,
+    Deltas,
     Dialect,
-    Event,
     InvalidRequest,
+    Json,
     Reply,
     Request,
-    Split,
     TokenCounter,
     Vendor,
+    ask_of,
+    content_of,
     count_in,
     json_arguments,
-    named_event,
+    merge_into,
+    native_of,
     objects,
     optional,
     request_object,
     required,
     text_of,
     tool_of,
+    with_native,
+    without,
 )
-from replay_service.trajectory import Conversation, FinishReason, Message, Part, Reasoning, Text, ToolCall, Turn, Usage
+from replay_service.dialects.sse import SentEvent
+from replay_service.trajectory import (
+    Ask,
+    FinishReason,
+    JsonPath,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    Turn,
+    Usage,
+)
 
-_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
+NAME = "messages"
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "content_filter": "refusal",
+    "pause": "pause_turn",
+}
 _FINISH_REASONS: dict[str | None, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
+    "pause_turn": "pause",
+    "compaction": "pause",
 }
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -42,9 +71,21 @@ _ERROR_TYPES = {
 }
 # Clients drop a thinking block that has no signature. None of them can verify one.
 _STAND_IN_SIGNATURE = "replay"
+_STREAMED_FIELDS = {"text": "text", "thinking": "thinking", "tool_use": "input"}  # by the block's type
 
 
-def parse(body: bytes) -> Request:
+class _SpelledInput(dict[str, Any]):
+    """A tool's input that remembers how the model wrote it."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        super().__init__(orjson.loads(_as_object(text)))
+
+
+# Requests
+
+
+def parse(body: bytes, url: CallUrl) -> Request:
     request = request_object(body)
     if not (turns := objects(request, "messages")):
         raise InvalidRequest("`messages` must be a list with at least one message")
@@ -52,12 +93,18 @@ def parse(body: bytes) -> Request:
     messages = [Message("system", text_of([block])) for block in _blocks(request, "system")]
     for turn in turns:
         messages += read_message(turn)
-    tools = objects(request, "tools")
+    model, tools = optional(request, "model", str), objects(request, "tools")
+
+    def ask() -> Ask:
+        output_format = (optional(request, "output_config", dict) or {}).get("format") or request.get("output_format")
+        return ask_of(NAME, model, without(request, "messages", "system", "model", "tools"), tools, output_format)
+
     return Request(
-        Conversation.of(messages, bool(tools)),
-        optional(request, "model", str),
-        bool(optional(request, "stream", bool)),
-        lambda: tuple(tool_of(tool, "input_schema") for tool in tools),
+        messages=messages,
+        model=model,
+        stream=bool(optional(request, "stream", bool)),
+        tools=lambda: tuple(tool_of(tool, "input_schema") for tool in tools),
+        ask=ask,
     )
 
 
@@ -73,34 +120,58 @@ def read_message(message: Mapping[str, Any]) -> list[Message]:
         return [Turn(read_parts(blocks)).as_message()]
     if role not in ("user", "system"):
         raise InvalidRequest("a message's `role` must be user, assistant or system")
-    results = [
-        Message(
-            "tool",
-            text_of(block.get("content")),
-            call_id=optional(block, "tool_use_id", str),
-            is_error=bool(block.get("is_error")),
-        )
-        for block in blocks
-        if block.get("type") == "tool_result"
-    ]
-    text = text_of(blocks)
-    return [*results, Message(role, text)] if text or not results else results
+    results = [_read_result(block) for block in blocks if block.get("type") == "tool_result"]
+    text, attachments = content_of([block for block in blocks if block.get("type") != "tool_result"])
+    return [*results, Message(role, text, attachments=attachments)] if text or attachments or not results else results
+
+
+def _read_result(block: Mapping[str, Any]) -> Message:
+    text, attachments = content_of(block.get("content"))
+    call_id, is_error = optional(block, "tool_use_id", str), bool(block.get("is_error"))
+    return Message("tool", text, call_id=call_id, is_error=is_error, attachments=attachments)
+
+
+# A body to our parts
+
+
+def read_reply(reply: Any) -> Turn | None:
+    if reply.get("type") == "error" or "content" not in reply:
+        return None
+    parts, stop_reason = read_parts(_blocks(reply, "content")), reply.get("stop_reason")
+    has_calls = any(isinstance(part, ToolCall) for part in parts)
+    finish_reason = _FINISH_REASONS.get(stop_reason) or ("tool_calls" if has_calls else "stop")
+    native = {name: value for name, value in reply.items() if name.startswith("stop_") and value}
+    if stop_reason in (_STOP_REASONS[finish_reason], "end_turn", "tool_use"):
+        del native["stop_reason"]
+    return Turn(parts, finish_reason, read_usage(reply.get("usage")), native={NAME: native} if native else None)
 
 
 def read_parts(blocks: Iterable[Mapping[str, Any]]) -> tuple[Part, ...]:
-    parts: list[Part] = []
-    for block in blocks:
-        match block.get("type"):
-            case "text":
-                parts.append(Text(required(block, "text", str)))
-            case "thinking":
-                parts.append(Reasoning(required(block, "thinking", str), optional(block, "signature", str) or None))
-            case "redacted_thinking":
-                parts.append(Reasoning("", required(block, "data", str), redacted=True))
-            case "tool_use":
-                arguments = jsontext.arguments_text(block.get("input"))
-                parts.append(ToolCall(required(block, "id", str), required(block, "name", str), arguments))
-    return tuple(parts)
+    return tuple(map(_read_block, blocks))
+
+
+def _read_block(block: Mapping[str, Any]) -> Part:
+    others = without(block, "type", "text", "thinking", "signature", "data", "id", "name", "input", "cache_control")
+    match block.get("type"):
+        case "text":
+            return with_native(Text(required(block, "text", str)), NAME, others, {})
+        case "thinking":
+            thinking = Reasoning(required(block, "thinking", str), optional(block, "signature", str) or None)
+            return with_native(thinking, NAME, others, {})
+        case "redacted_thinking":
+            return Reasoning("", required(block, "data", str), redacted=True)
+        case "tool_use":
+            call = ToolCall(required(block, "id", str), required(block, "name", str), _input_text(block))
+            return with_native(call, NAME, others, {})
+        case kind:
+            is_hosted = kind in ("server_tool_use", "mcp_tool_use") or str(kind).endswith("_tool_result")
+            item = {name: dict(value) if isinstance(value, dict) else value for name, value in block.items()}
+            return Opaque(NAME, item, optional=is_hosted)
+
+
+def _input_text(block: Mapping[str, Any]) -> str:
+    given = block.get("input")
+    return given.text if isinstance(given, _SpelledInput) else jsontext.arguments_text(given)
 
 
 def read_usage(usage: Any) -> Usage | None:
@@ -113,19 +184,12 @@ def read_usage(usage: Any) -> Usage | None:
     )
 
 
-def read_reply(reply: Any) -> Turn | None:
-    if reply.get("type") == "error" or "content" not in reply:
-        return None
-    blocks = _blocks(reply, "content")
-    parts = read_parts(blocks)
-    has_calls = any(isinstance(part, ToolCall) for part in parts)
-    finish_reason = _FINISH_REASONS.get(reply.get("stop_reason")) or ("tool_calls" if has_calls else "stop")
-    return Turn(parts, finish_reason, read_usage(reply.get("usage")), rebuilt=len(parts) < len(blocks))
+# Our parts to a body
 
 
-def _input_json(call: ToolCall) -> str:
+def _as_object(arguments: str) -> str:
     """The arguments as the JSON object that this API demands: the recorded text wherever it is one."""
-    text = jsontext.without_surrogates(json_arguments(call)) or "{}"
+    text = jsontext.without_surrogates(arguments) or "{}"
     try:
         if isinstance(orjson.loads(text), dict):
             return text
@@ -139,21 +203,25 @@ def _input_json(call: ToolCall) -> str:
     return jsontext.arguments_text({"INVALID_JSON": text})
 
 
-def _block(part: Part) -> dict[str, Any]:
+def _block(part: Part) -> Json:
     match part:
         case Text():
-            return {"type": "text", "text": part.text}
+            block: Json = {"type": "text", "text": part.text}
         case Reasoning(redacted=True):
-            return {"type": "redacted_thinking", "data": part.signature or ""}
+            block = {"type": "redacted_thinking", "data": part.signature or ""}
         case Reasoning():
-            return {"type": "thinking", "thinking": part.text, "signature": part.signature or _STAND_IN_SIGNATURE}
+            block = {"type": "thinking", "thinking": part.text, "signature": part.signature or _STAND_IN_SIGNATURE}
         case ToolCall():
-            return {"type": "tool_use", "id": part.id, "name": part.name, "input": orjson.Fragment(_input_json(part))}
+            spelled = _SpelledInput(_as_object(json_arguments(part)))
+            block = {"type": "tool_use", "id": part.id, "name": part.name, "input": spelled}
+        case Opaque():
+            return part.item
         case _:
             assert_never(part)
+    return block | native_of(part, NAME)
 
 
-def _message(reply: Reply) -> dict[str, Any]:
+def compose(reply: Reply) -> Json:
     turn, usage = reply.turn, reply.turn.usage or Usage()
     finish_reason = "tool_calls" if turn.finish_reason == "stop" and turn.calls else turn.finish_reason
     return {
@@ -161,7 +229,7 @@ def _message(reply: Reply) -> dict[str, Any]:
         "type": "message",
         "role": "assistant",
         "model": reply.model,
-        "content": [_block(part) for part in turn.parts],
+        "content": [_block(part) for part in reply.parts_for(NAME)],
         "stop_reason": _STOP_REASONS[finish_reason],
         "stop_sequence": None,
         "usage": {
@@ -171,39 +239,19 @@ def _message(reply: Reply) -> dict[str, Any]:
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
         },
+        **native_of(turn, NAME),
     }
 
 
-def render(reply: Reply) -> bytes:
-    return jsontext.dumps(_message(reply))
+def encode(message: Json) -> bytes:
+    def spelled(block: Json) -> Json:
+        given = block.get("input")
+        return (
+            {**block, "input": orjson.Fragment(_as_object(given.text))} if isinstance(given, _SpelledInput) else block
+        )
 
-
-def stream(reply: Reply, split: Split) -> Iterator[Event]:
-    message = _message(reply)
-    usage_so_far = {**message["usage"], "output_tokens": 0, "output_tokens_details": {"thinking_tokens": 0}}
-    opened: dict[str, Any] = {**message, "content": [], "stop_reason": None, "usage": usage_so_far}
-    yield named_event({"type": "message_start", "message": opened})
-    empty = {"text": "", "thinking": "", "signature": "", "input": {}}
-    for index, (part, block) in enumerate(zip(reply.turn.parts, message["content"], strict=True)):
-        emptied = {name: empty.get(name, value) for name, value in block.items()}
-        yield named_event({"type": "content_block_start", "index": index, "content_block": emptied})
-        for delta, tokens in _deltas(part, block, split):
-            yield named_event({"type": "content_block_delta", "index": index, "delta": delta}, tokens)
-        yield named_event({"type": "content_block_stop", "index": index})
-    ending = {"stop_reason": message["stop_reason"], "stop_sequence": None}
-    yield named_event({"type": "message_delta", "delta": ending, "usage": message["usage"]})
-    yield named_event({"type": "message_stop"})
-
-
-def _deltas(part: Part, block: dict[str, Any], split: Split) -> Iterator[tuple[dict[str, str], int]]:
-    if isinstance(part, ToolCall):
-        kind, field, text = "input_json_delta", "partial_json", _input_json(part)
-    else:
-        kind, field, text = f"{block['type']}_delta", block["type"], part.text
-    for piece, tokens in split(text):
-        yield {"type": kind, field: piece}, tokens
-    if "signature" in block:
-        yield {"type": "signature_delta", "signature": block["signature"]}, 0
+    blocks = message.get("content")
+    return jsontext.dumps({**message, "content": list(map(spelled, blocks))} if isinstance(blocks, list) else message)
 
 
 def error(status: int, code: str, message: str) -> bytes:
@@ -221,52 +269,76 @@ def _model_fields(name: str) -> dict[str, Any]:
     }
 
 
-class MessagesAssembler:
-    def __init__(self) -> None:
-        self.token_events = 0
-        self.ended = False
-        self._failed = False
-        self._blocks: dict[int, dict[str, Any]] = {}
-        self._pieces: dict[tuple[int, str], list[str]] = {}
-        self._usage: dict[str, Any] = {}
-        self._stop_reason: str | None = None
+# A body to events
 
-    def feed(self, data: str) -> None:
-        if self.ended:
-            return
-        event = jsontext.loads(data)
+
+def events_of_body(message: Json, include_usage: bool) -> Iterator[SentEvent]:
+    usage = message.get("usage") or {}
+    none_yet = {"output_tokens": 0, "output_tokens_details": {"thinking_tokens": 0}}
+    ending = {name: value for name, value in message.items() if name.startswith("stop_")}
+    usage_so_far = {name: none_yet.get(name, value) if value else value for name, value in usage.items()}
+    opened = {**message, "content": [], **dict.fromkeys(ending), "usage": usage_so_far}
+    yield SentEvent({"type": "message_start", "message": opened | without(ending, "stop_reason", "stop_sequence")})
+    for index, block in enumerate(_blocks(message, "content")):
+        field = _STREAMED_FIELDS.get(block.get("type", ""))
+        empty = {field: {} if field == "input" else "", "signature": ""} if field else {}
+        emptied = {name: empty.get(name, value) for name, value in block.items()}
+        yield SentEvent({"type": "content_block_start", "index": index, "content_block": emptied})
+        for delta in _deltas(block, field) if field else ():
+            yield SentEvent({"type": "content_block_delta", "index": index, "delta": delta})
+        yield SentEvent({"type": "content_block_stop", "index": index})
+    yield SentEvent({"type": "message_delta", "delta": ending, "usage": usage})
+    yield SentEvent({"type": "message_stop"})
+
+
+def _deltas(block: Json, field: str) -> Iterator[Json]:
+    if field == "input":
+        yield {"type": "input_json_delta", "partial_json": _input_text(block)}
+    elif block.get(field):
+        yield {"type": f"{field}_delta", field: block[field]}
+    if block.get("signature"):
+        yield {"type": "signature_delta", "signature": block["signature"]}
+
+
+def _text_paths(event: Json) -> list[JsonPath]:
+    delta = event.get("delta") if event.get("type") == "content_block_delta" else None
+    return [("delta", name) for name in ("text", "thinking", "partial_json") if delta and delta.get(name)]
+
+
+# Events to a body
+
+
+def assemble(events: Sequence[SentEvent]) -> Json | None:
+    message: Json = {}
+    blocks: dict[int, Json] = {}
+    for event in filter(None, (event.fields for event in events)):
         match event.get("type"):
             case "message_start":
-                self._usage = dict(event["message"].get("usage") or {})
+                message = dict(event["message"])
             case "content_block_start":
-                self._blocks[event["index"]] = event["content_block"]
+                merge_into(blocks.setdefault(event["index"], {}), event["content_block"], lambda name: False)
             case "content_block_delta":
-                self.token_events += 1
-                for field in ("text", "thinking", "signature", "partial_json"):
-                    if event["delta"].get(field):
-                        self._pieces.setdefault((event["index"], field), []).append(event["delta"][field])
+                delta = without(event["delta"], "type")
+                delta = {"citations": [delta["citation"]]} if "citation" in delta else delta
+                merge_into(blocks[event["index"]], delta, lambda name: True)
             case "message_delta":
-                self._stop_reason = event["delta"].get("stop_reason")
-                self._usage |= {name: count for name, count in (event.get("usage") or {}).items() if count is not None}
+                counts = {name: count for name, count in (event.get("usage") or {}).items() if count is not None}
+                message |= without(event, "type", "delta", "usage") | event["delta"]
+                message["usage"] = (message.get("usage") or {}) | counts
             case "message_stop":
-                self.ended = True
+                message |= without(event, "type")
+                message["stop_reason"] = message.get("stop_reason") or "end_turn"
             case "error":
-                self.ended = self._failed = True
-
-    def turn(self) -> Turn | None:
-        if self._failed or self._stop_reason is None:
-            return None
-        blocks = {index: dict(block) for index, block in self._blocks.items()}
-        for (index, field), pieces in self._pieces.items():
-            if field == "partial_json":
-                blocks[index]["input"] = "".join(pieces)
-            else:
-                blocks[index][field] = (blocks[index].get(field) or "") + "".join(pieces)
-        return read_reply({"content": list(blocks.values()), "stop_reason": self._stop_reason, "usage": self._usage})
+                return event
+    for block in blocks.values():
+        if text := block.pop("partial_json", None):
+            block["input"] = _SpelledInput(text)
+    content = [*(message.get("content") or ()), *blocks.values()]
+    return {**message, "content": content} if message.get("stop_reason") else None
 
 
 DIALECT = Dialect(
-    name="messages",
+    name=NAME,
     title="Anthropic Messages",
     vendor=Vendor(
         base_path="",
@@ -277,15 +349,23 @@ DIALECT = Dialect(
         telltale_header="anthropic-version",
         model_fields=_model_fields,
     ),
-    route="/messages",
+    path="/v1/messages",
+    route=re.compile(r"(?:.*/v1)?/messages"),
     counter=TokenCounter(
-        route="/messages/count_tokens", render=lambda tokens: jsontext.dumps({"input_tokens": tokens})
+        path="/v1/messages/count_tokens",
+        route=re.compile(r"(?:.*/v1)?/messages/count_tokens"),
+        render=lambda tokens: jsontext.dumps({"input_tokens": tokens}),
     ),
     miss_status=404,
+    can_pause=True,
     parse=parse,
-    render=render,
-    stream=stream,
     error=error,
     read_reply=read_reply,
-    assembler=MessagesAssembler,
+    compose=compose,
+    encode=encode,
+    events_of_body=events_of_body,
+    assemble=assemble,
+    is_last=lambda event: (event.fields or {}).get("type") in ("message_stop", "error"),
+    deltas=Deltas(paths=_text_paths, repeated={"type", "index"}),
+    envelope_key="message",
 )

@@ -1,6 +1,7 @@
 """OpenAI Responses."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, assert_never
 
@@ -9,14 +10,17 @@ from msgspec.structs import replace
 from replay_service import jsontext
 from replay_service.dialects.base import (
     OPENAI,
+    CallUrl,
+    Deltas,
     Dialect,
-    Event,
     InvalidRequest,
+    Json,
     Reply,
     Request,
-    Split,
+    ask_of,
+    content_of,
     count_in,
-    named_event,
+    native_of,
     objects,
     openai_error,
     optional,
@@ -24,42 +28,83 @@ from replay_service.dialects.base import (
     required,
     text_of,
     tool_of,
+    with_native,
+    without,
 )
-from replay_service.trajectory import Conversation, FinishReason, Message, Part, Reasoning, Text, ToolCall, Turn, Usage
+from replay_service.dialects.sse import SentEvent
+from replay_service.trajectory import (
+    Ask,
+    Attachment,
+    FinishReason,
+    JsonPath,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    Turn,
+    Usage,
+)
 
+NAME = "responses"
 _ID_PREFIX = "resp_"
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
-_Payload = tuple[str, dict[str, Any], int]  # an event's type without "response.", its fields, its tokens
+_HOSTED = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
+_OTHER_MODEL_ITEMS = (
+    "reasoning",
+    "compaction",
+    "compaction_summary",
+    "item_reference",
+    "mcp_approval_request",
+    *_HOSTED,
+)
+_ENDINGS = ("response.completed", "response.incomplete", "response.done", "response.failed", "error")
+_TEXT_DELTAS = re.compile(r"response\.\w*(?:text|refusal|arguments|input|code)\.delta")
+_Payload = tuple[str, Json]  # an event's type without "response.", and its fields
 
 
-def parse(body: bytes) -> Request:
+# Requests
+
+
+def parse(body: bytes, url: CallUrl) -> Request:
     request = request_object(body)
     if isinstance(request.get("input"), str):
         items = [{"role": "user", "content": request["input"]}]
-    elif not (items := objects(request, "input")):
-        raise InvalidRequest("`input` must be a string or a list of items")
-    instructions = optional(request, "instructions", str)
+    else:
+        items = objects(request, "input")
     previous = optional(request, "previous_response_id", str)
-    messages = [Message("system", instructions)] if instructions and not previous else []
-    tools = objects(request, "tools") + [
-        tool for item in items if item.get("type") == "additional_tools" for tool in objects(item, "tools")
-    ]
-    conversation = Conversation.of(
-        messages + read_items(items),
-        has_tools=bool(tools),
+    # What the provider keeps for the client is history too.
+    stored = [{"type": name, "value": request[name]} for name in ("conversation", "prompt") if request.get(name)]
+    if not (items or stored or previous):
+        raise InvalidRequest("`input` must be a string or a list of items")
+    instructions, model = optional(request, "instructions", str), optional(request, "model", str)
+    added_tools = [tool for item in items if item.get("type") == "additional_tools" for tool in objects(item, "tools")]
+    tools = objects(request, "tools") + added_tools
+
+    def ask() -> Ask:
+        options = without(request, "input", "instructions", "model", "tools", "previous_response_id", "conversation")
+        return ask_of(NAME, model, options, tools, (optional(request, "text", dict) or {}).get("format"))
+
+    return Request(
+        messages=[*([Message("system", instructions)] if instructions else []), *read_items([*stored, *items])],
+        model=model,
+        stream=bool(optional(request, "stream", bool)),
+        tools=lambda: tuple(map(tool_of, tools)),
+        ask=ask,
         continues=previous and previous.removeprefix(_ID_PREFIX),
     )
-    model, streamed = optional(request, "model", str), bool(optional(request, "stream", bool))
-    return Request(conversation, model, streamed, lambda: tuple(map(tool_of, tools)))
 
 
 def _kind(item: Mapping[str, Any]) -> str:
-    return optional(item, "type", str) or "message"
+    return optional(item, "type", str) or ("item_reference" if item.keys() == {"id"} else "message")
 
 
 def is_model_item(item: Mapping[str, Any]) -> bool:
     kind = _kind(item)
-    return kind == "reasoning" or kind.endswith("_call") or (kind == "message" and item.get("role") == "assistant")
+    if kind == "message":
+        return item.get("role") == "assistant"
+    return kind in _OTHER_MODEL_ITEMS or kind.endswith("_call") or item.get("execution") == "server"
 
 
 def read_items(items: Iterable[Mapping[str, Any]]) -> list[Message]:
@@ -76,32 +121,72 @@ def read_items(items: Iterable[Mapping[str, Any]]) -> list[Message]:
 def _read_input(item: Mapping[str, Any]) -> Message | None:
     kind = _kind(item)
     if kind == "message":
-        return Message("user" if required(item, "role", str) == "user" else "system", text_of(item.get("content")))
-    if kind.endswith("_call_output"):
-        output = item.get("output")
-        text = jsontext.arguments_text(output) if isinstance(output, dict) else text_of(output)
-        return Message("tool", text, call_id=optional(item, "call_id", str))
-    if kind == "item_reference":
-        raise InvalidRequest("`item_reference` needs stored items: send the items themselves (`store: false`)")
-    return None
+        text, attachments = content_of(item.get("content"))
+        return Message("user" if required(item, "role", str) == "user" else "system", text, attachments=attachments)
+    if kind == "additional_tools":
+        return None
+    if not kind.endswith("_output"):
+        return Message("user", attachments=(Attachment.of(item),))
+    output = item.get("output", without(item, "type", "id", "call_id", "status"))
+    text, attachments = (jsontext.arguments_text(output), ()) if isinstance(output, dict) else content_of(output)
+    return Message("tool", text, call_id=optional(item, "call_id", str), attachments=attachments)
+
+
+# A body to our parts
+
+
+def read_reply(reply: Any) -> Turn | None:
+    status = reply.get("status") or "completed"
+    if reply.get("error") or status not in ("completed", "incomplete") or "output" not in reply:
+        return None
+    parts = read_parts(objects(reply, "output"))
+    finish_reason: FinishReason = "tool_calls" if any(isinstance(part, ToolCall) for part in parts) else "stop"
+    if status == "incomplete":
+        filtered = (reply.get("incomplete_details") or {}).get("reason") == "content_filter"
+        finish_reason = "content_filter" if filtered else "length"
+    elif reply.get("end_turn") is False and finish_reason == "stop":
+        finish_reason = "pause"
+    response_id = (optional(reply, "id", str) or "").removeprefix(_ID_PREFIX) or None
+    return Turn(parts, finish_reason, read_usage(reply.get("usage")), response_id=response_id)
 
 
 def read_parts(items: Iterable[Mapping[str, Any]]) -> tuple[Part, ...]:
-    """The model's items as parts. Calls of tools that the provider hosts have no counterpart."""
+    """The model's items as parts, one for each."""
     parts: list[Part] = []
     for item in items:
-        kind = _kind(item)
-        if kind == "message":
-            parts.append(Text(text_of(item.get("content"))))
-        elif kind == "reasoning":
-            summary = "\n\n".join(text_of([block]) for block in objects(item, "summary"))
-            parts.append(Reasoning(summary or text_of(item.get("content")), optional(item, "encrypted_content", str)))
-        elif kind in ("function_call", "custom_tool_call"):
-            freeform = kind == "custom_tool_call"
-            arguments = jsontext.arguments_text(item.get("input" if freeform else "arguments"))
-            call_id, name = optional(item, "call_id", str) or "", required(item, "name", str)
-            parts.append(ToolCall(call_id, name, arguments, freeform, optional(item, "namespace", str)))
+        part = _read_item(item)
+        if not isinstance(part, Opaque):
+            written = _plain_item(part, "")
+            if isinstance(part, Text) and _is_plain(item.get("content")):
+                written["content"] = item["content"]
+            part = with_native(part, NAME, item, written)  # type: ignore[type-var]
+        parts.append(part)
     return tuple(parts)
+
+
+def _is_plain(content: Any) -> bool:
+    blocks = content if isinstance(content, list) else []
+    return len(blocks) <= 1 and not any(
+        isinstance(b, dict) and any(without(b, "type", "text").values()) for b in blocks
+    )
+
+
+def _read_item(item: Mapping[str, Any]) -> Part:
+    kind = _kind(item)
+    if kind == "message":
+        text, content = text_of(item.get("content")), item.get("content")
+        blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+        refusal = "".join(optional(block, "refusal", str) or "" for block in blocks)
+        return Text(text + refusal, refusal=bool(refusal and not text))
+    if kind == "reasoning":
+        summary = "\n\n".join(text_of([block]) for block in objects(item, "summary"))
+        return Reasoning(summary or text_of(item.get("content")), optional(item, "encrypted_content", str))
+    if kind in ("function_call", "custom_tool_call"):
+        freeform = kind == "custom_tool_call"
+        arguments = jsontext.arguments_text(item.get("input" if freeform else "arguments"))
+        call_id, name = optional(item, "call_id", str) or "", required(item, "name", str)
+        return ToolCall(call_id, name, arguments, freeform, optional(item, "namespace", str))
+    return Opaque(NAME, dict(item), optional=kind in _HOSTED or item.get("execution") == "server")
 
 
 def read_usage(usage: Any) -> Usage | None:
@@ -116,25 +201,28 @@ def read_usage(usage: Any) -> Usage | None:
     )
 
 
-def read_reply(reply: Any) -> Turn | None:
-    status = reply.get("status", "completed")
-    if reply.get("error") or status not in ("completed", "incomplete") or "output" not in reply:
-        return None
-    items = objects(reply, "output")
-    parts = read_parts(items)
-    finish_reason: FinishReason = "tool_calls" if any(isinstance(part, ToolCall) for part in parts) else "stop"
-    if status == "incomplete":
-        filtered = (reply.get("incomplete_details") or {}).get("reason") == "content_filter"
-        finish_reason = "content_filter" if filtered else "length"
-    response_id = (optional(reply, "id", str) or "").removeprefix(_ID_PREFIX) or None
-    turn = Turn(parts, finish_reason, read_usage(reply.get("usage")), response_id=response_id)
-    return replace(turn, rebuilt=len(parts) < len(items))
+# Our parts to a body
 
 
-def _item(part: Part, suffix: str) -> dict[str, Any]:
+def _item(part: Part, suffix: str) -> Json:
+    if isinstance(part, Opaque):
+        return part.item
+    item, native = _plain_item(part, suffix), native_of(part, NAME)
+    if not native:
+        return item
+    if isinstance(part, Reasoning) and "content" in native and "summary" not in native:
+        item["summary"] = []
+    # Fields that hold the text again give way if the part has been edited.
+    is_edited = _read_item(item | native) != replace(part, native=None)
+    return (
+        _plain_item(part, suffix) | without(native, "content", "summary", "arguments") if is_edited else item | native
+    )
+
+
+def _plain_item(part: Text | Reasoning | ToolCall, suffix: str) -> Json:
     match part:
         case Text():
-            content = [_output_text(part.text)]
+            content = [{"type": "refusal", "refusal": part.text} if part.refusal else _output_text(part.text)]
             return {
                 "type": "message",
                 "id": f"msg_{suffix}",
@@ -161,7 +249,7 @@ def _output_text(text: str) -> dict[str, Any]:
     return {"type": "output_text", "text": text, "annotations": []}
 
 
-def _response(reply: Reply) -> dict[str, Any]:
+def compose(reply: Reply) -> Json:
     usage, cut_by = reply.turn.usage or Usage(), _INCOMPLETE_REASONS.get(reply.turn.finish_reason)
     return {
         "id": _ID_PREFIX + reply.id,
@@ -171,7 +259,7 @@ def _response(reply: Reply) -> dict[str, Any]:
         "status": "incomplete" if cut_by else "completed",
         "error": None,
         "incomplete_details": {"reason": cut_by} if cut_by else None,
-        "output": [_item(part, f"{reply.id}_{index}") for index, part in enumerate(reply.turn.parts)],
+        "output": [_item(part, f"{reply.id}_{index}") for index, part in enumerate(reply.parts_for(NAME))],
         "parallel_tool_calls": True,
         "tool_choice": "auto",
         "tools": [],
@@ -185,99 +273,116 @@ def _response(reply: Reply) -> dict[str, Any]:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         },
+        **({"end_turn": False} if reply.turn.finish_reason == "pause" else {}),
     }
 
 
-def render(reply: Reply) -> bytes:
-    return jsontext.dumps(_response(reply))
+# A body to events
 
 
-def stream(reply: Reply, split: Split) -> Iterator[Event]:
-    for number, (kind, fields, tokens) in enumerate(_payloads(reply, split)):
-        yield named_event({"type": f"response.{kind}", "sequence_number": number, **fields}, tokens)
+def events_of_body(response: Json, include_usage: bool) -> Iterator[SentEvent]:
+    for number, (kind, fields) in enumerate(_payloads(response)):
+        yield SentEvent({"type": f"response.{kind}", "sequence_number": number, **fields})
 
 
-def _payloads(reply: Reply, split: Split) -> Iterator[_Payload]:
-    response = _response(reply)
-    opened: dict[str, Any] = {
-        **response,
-        "status": "in_progress",
-        "incomplete_details": None,
-        "output": [],
-        "usage": None,
-    }
-    yield "created", {"response": opened}, 0
-    yield "in_progress", {"response": opened}, 0
-    for index, (part, item) in enumerate(zip(reply.turn.parts, response["output"], strict=True)):
-        yield "output_item.added", {"output_index": index, "item": _emptied(item)}, 0
-        yield from _part_payloads(part, {"item_id": item["id"], "output_index": index}, split)
-        yield "output_item.done", {"output_index": index, "item": item}, 0
-    yield response["status"], {"response": response}, 0
+def _payloads(response: Json) -> Iterator[_Payload]:
+    opened: Json = {**response, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    yield "created", {"response": opened}
+    yield "in_progress", {"response": opened}
+    for index, item in enumerate(response.get("output") or ()):
+        yield "output_item.added", {"output_index": index, "item": _emptied(item)}
+        yield from _item_payloads(item, {"item_id": item.get("id"), "output_index": index})
+        yield "output_item.done", {"output_index": index, "item": item}
+    yield response.get("status") or "completed", {"response": response}
 
 
-def _emptied(item: dict[str, Any]) -> dict[str, Any]:
+def _emptied(item: Json) -> Json:
+    if item.get("type") not in ("message", "reasoning", "function_call", "custom_tool_call"):
+        return item
     empty = {"content": [], "summary": [], "arguments": "", "input": "", "status": "in_progress"}
     return {name: empty.get(name, value) for name, value in item.items() if name != "encrypted_content"}
 
 
-def _part_payloads(part: Part, place: dict[str, Any], split: Split) -> Iterator[_Payload]:
-    def deltas(kind: str, text: str, fields: dict[str, Any], whole_field: str) -> Iterator[_Payload]:
-        for piece, tokens in split(text):
-            yield f"{kind}.delta", {**fields, "delta": piece}, tokens
-        yield f"{kind}.done", {**fields, whole_field: text}, 0
+def _item_payloads(item: Json, place: Json) -> Iterator[_Payload]:
+    kind = item.get("type")
+    if kind == "function_call":
+        yield from _written("function_call_arguments", place, item, "arguments", {"name": item.get("name")})
+    elif kind == "custom_tool_call":
+        yield from _written("custom_tool_call_input", place, item, "input")
+    for index, block in enumerate(item.get("summary") or ()) if kind == "reasoning" else ():
+        inner = {**place, "summary_index": index}
+        yield "reasoning_summary_part.added", {**inner, "part": {**block, "text": ""}}
+        yield from _written("reasoning_summary_text", inner, block, "text")
+        yield "reasoning_summary_part.done", {**inner, "part": block}
+    blocks = item.get("content") if kind in ("message", "reasoning") else None
+    for index, block in enumerate(blocks if isinstance(blocks, list) else ()):
+        inner, field = {**place, "content_index": index}, "refusal" if block.get("type") == "refusal" else "text"
+        yield "content_part.added", {**inner, "part": {**block, field: ""} if field in block else block}
+        if block.get("type") == "output_text":
+            yield from _written(
+                "output_text", {**inner, "logprobs": []}, block, field, {"logprobs": block.get("logprobs") or []}
+            )
+        elif block.get("type") in ("refusal", "reasoning_text"):
+            yield from _written(block["type"], inner, block, field)
+        yield "content_part.done", {**inner, "part": block}
 
-    if isinstance(part, Text):
-        place = {**place, "content_index": 0}
-        yield "content_part.added", {**place, "part": _output_text("")}, 0
-        yield from deltas("output_text", part.text, {**place, "logprobs": []}, "text")
-        yield "content_part.done", {**place, "part": _output_text(part.text)}, 0
-    elif isinstance(part, ToolCall) and part.freeform:
-        yield from deltas("custom_tool_call_input", part.arguments, place, "input")
-    elif isinstance(part, ToolCall):
-        for kind, fields, tokens in deltas("function_call_arguments", part.arguments, place, "arguments"):
-            yield kind, fields if tokens else {**fields, "name": part.name}, tokens
-    elif part.text:
-        place = {**place, "summary_index": 0}
-        yield "reasoning_summary_part.added", {**place, "part": {"type": "summary_text", "text": ""}}, 0
-        yield from deltas("reasoning_summary_text", part.text, place, "text")
-        yield "reasoning_summary_part.done", {**place, "part": {"type": "summary_text", "text": part.text}}, 0
+
+def _written(kind: str, place: Json, holder: Json, field: str, at_end: Json | None = None) -> Iterator[_Payload]:
+    if holder.get(field):
+        yield f"{kind}.delta", {**place, "delta": holder[field]}
+    yield f"{kind}.done", {**place, field: holder.get(field), **(at_end or {})}
 
 
-class ResponsesAssembler:
-    def __init__(self) -> None:
-        self.token_events = 0
-        self.ended = False
-        self._items: list[Any] = []
-        self._response: dict[str, Any] | None = None
+def _text_paths(event: Json) -> list[JsonPath]:
+    return [("delta",)] if event.get("delta") and _TEXT_DELTAS.fullmatch(str(event.get("type"))) else []
 
-    def feed(self, data: str) -> None:
-        if self.ended:
-            return
-        event = jsontext.loads(data)
-        kind = required(event, "type", str)
-        self.token_events += kind.endswith((".delta", "output_item.done"))
-        if kind == "response.output_item.done":
-            self._items.append(event["item"])
-        elif kind in ("response.completed", "response.incomplete"):
-            # Some servers leave the output out of the closing event.
-            output = event["response"].get("output") or self._items
-            self._response = {**event["response"], "status": kind.removeprefix("response."), "output": output}
-        self.ended = self._response is not None or kind in ("response.failed", "error")
 
-    def turn(self) -> Turn | None:
-        return read_reply(self._response) if self._response else None
+# Events to a body
+
+
+def _is_last(event: SentEvent) -> bool:
+    return (event.fields or {}).get("type") in _ENDINGS
+
+
+def assemble(events: Sequence[SentEvent]) -> Json | None:
+    sent = [fields for event in events if (fields := event.fields)]
+    last = next((event for event in reversed(sent) if event.get("type") in _ENDINGS), None)
+    if last is None or "response" not in last:
+        return last and {"error": last.get("error") or last}
+    # Some servers leave the output or the status out of the closing event.
+    items = [event["item"] for event in sent if event.get("type") == "response.output_item.done"]
+    response, status = last["response"], last["type"].removeprefix("response.").replace("done", "completed")
+    return {**response, "status": response.get("status") or status, "output": response.get("output") or items}
 
 
 DIALECT = Dialect(
-    name="responses",
+    name=NAME,
     title="OpenAI Responses",
     vendor=OPENAI,
-    route="/responses",
+    path="/v1/responses",
+    route=re.compile(r".*/responses"),
     miss_status=400,
+    can_pause=True,
     parse=parse,
-    render=render,
-    stream=stream,
     error=openai_error,
     read_reply=read_reply,
-    assembler=ResponsesAssembler,
+    compose=compose,
+    events_of_body=events_of_body,
+    assemble=assemble,
+    is_last=_is_last,
+    deltas=Deltas(
+        paths=_text_paths,
+        repeated={
+            "type",
+            "sequence_number",
+            "item_id",
+            "output_index",
+            "content_index",
+            "summary_index",
+            "obfuscation",
+        },
+        counter="sequence_number",
+    ),
+    envelope_key="response",
+    echoed_fields=("instructions", "tools", "text"),
 )

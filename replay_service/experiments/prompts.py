@@ -2,16 +2,16 @@
 
 import re
 
-from replay_service.agents import profile_named
+from replay_service.agents import profile_of_recording
 from replay_service.agents.profile import Profile
-from replay_service.trajectory import Conversation, Trajectory
+from replay_service.trajectory import Trajectory, tail_of
 
 
 def prompt_of(trajectory: Trajectory) -> str | None:
     """None where the log holds only the replies."""
     request = next((request for turn, request in trajectory.requests() if not turn.side), [])
-    profile = profile_named(trajectory.agent)
-    texts = [_task_in(message.text, profile) for message in Conversation.of(request).tail if message.role == "user"]
+    profile = profile_of_recording(trajectory)
+    texts = [_task_in(message.text, profile) for message in tail_of(request) if message.role == "user"]
     return "\n\n".join(filter(None, texts)) or None
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from replay_service import jsontext
 from replay_service.experiments.sweep_folder import SweepSettings
-from replay_service.library.cues import Entry
+from replay_service.library.entries import Entry
 from replay_service.library.index import Library, Selection
 from replay_service.library.load import LoadReport, load
 from replay_service.trajectory import Trajectory
@@ -18,10 +18,10 @@ class Recordings:
 
     def __init__(self, library: Library) -> None:
         self._library = library
-        self.attempts: dict[str, list[Entry]] = {}
+        self.attempts: dict[str, dict[int, Entry]] = {}
         for entry in library.entries:
-            if not entry.is_sub_agent:
-                self.attempts.setdefault(entry.name, []).append(entry)
+            if entry.is_attempt:
+                self.attempts.setdefault(entry.name, {})[entry.attempt] = entry
 
     def trajectory(self, instance: str, attempt: int) -> Trajectory:
         return self._library.trajectory(self.attempts[instance][attempt].number)

@@ -1,5 +1,6 @@
 """Adds lines to a file in our format so that neither a kill nor a full disk damages what it holds."""
 
+import errno
 import fcntl
 import mmap
 import os
@@ -17,6 +18,7 @@ class Appender:
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self.path = path
         self._warn = warn
+        self._size = 0  # after our last write
         try:
             self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
         except OSError as error:
@@ -38,6 +40,7 @@ class Appender:
                 raise UserError(f"{self.path} is not a plain {recording.FORMAT} file: record to a new one")
             yield from recording.read_with_ids(LogFile(self.path, self._warn))
             self._mend_tail()
+            self._raise_version(start)
         except OSError as error:
             raise UserError(f"cannot write {self.path}: {error.strerror}") from None
 
@@ -52,14 +55,29 @@ class Appender:
             os.close(self._descriptor)
 
     def _write(self, data: bytes) -> None:
-        size = os.fstat(self._descriptor).st_size
+        status = os.fstat(self._descriptor)
+        size = status.st_size
+        if not status.st_nlink or size < self._size:
+            raise OSError(errno.ENOENT, "the file was deleted, replaced or emptied while it was being recorded to")
         try:
-            while data:
-                data = data[os.write(self._descriptor, data) :]
+            rest = data
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+            self._size = size + len(data)
         except OSError:
             if os.fstat(self._descriptor).st_size != size:
                 os.ftruncate(self._descriptor, size)
             raise
+
+    def _raise_version(self, start: bytes) -> None:
+        """An older file's lines stay valid, but an older release must refuse the lines that we add."""
+        if start == recording.HEADER:
+            return
+        if start == recording.Line(format="replay-service", version=1).encode():
+            with self.path.open("r+b") as file:  # our own descriptor can only append
+                file.write(recording.HEADER)
+        else:
+            self._write(recording.HEADER)
 
     def _mend_tail(self) -> None:
         with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as content:

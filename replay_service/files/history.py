@@ -1,34 +1,28 @@
 """Stores each request as its difference from the history before it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from replay_service.identity import History, identity
 from replay_service.trajectory import FinishReason, Kept, Message, ToolCall, Turn
 
 
-def identity(message: Message) -> Hashable:
-    """What stays of a message when an agent sends it again: most serialise a call's arguments anew."""
-    if message.role == "assistant":
-        return message.text.strip(), tuple([(call.id, call.name) for call in message.calls])
-    return message.role, message.text, message.call_id
-
-
-def with_request(turn: Turn, request: Sequence[Message], history: Sequence[int]) -> Turn:
-    """`turn` as the answer to `request`, where `history` holds the hashed identities of the history before it."""
-    hashes = [hash(identity(message)) for message in request]
-    if hashes[: len(history)] == list(history):
-        return replace(turn, inputs=tuple(request[len(history) :]), rewrites=False)
+def with_request(turn: Turn, request: History, history: Sequence[int]) -> Turn:
+    """`turn` as the answer to `request`, where `history` holds the identities of the history before it."""
+    identities, known = request.identities, len(history)
+    if list(identities[:known]) == list(history):
+        return replace(turn, inputs=tuple(request.messages(range(known, len(identities)))), rewrites=False)
     positions = {value: position for position, value in reversed(list(enumerate(history)))}
     inputs: list[Message | Kept] = []
-    for message, value in zip(request, hashes, strict=True):
+    for number, value in enumerate(identities):
         run = inputs[-1] if inputs else None
-        if isinstance(run, Kept) and run.stop < len(history) and history[run.stop] == value:
+        if isinstance(run, Kept) and run.stop < known and history[run.stop] == value:
             inputs[-1] = Kept(run.start, run.stop + 1)
         elif value in positions:
             inputs.append(Kept(positions[value], positions[value] + 1))
         else:
-            inputs.append(message)
+            inputs.append(request.message(number))
     return replace(turn, inputs=tuple(inputs), rewrites=True)
 
 
@@ -71,7 +65,7 @@ class Transcript:
         if list(request[:known]) == self._before:
             turn = replace(turn, inputs=tuple(request[known:]))
         else:
-            turn = with_request(turn, request, [hash(identity(message)) for message in self._before])
+            turn = with_request(turn, History.of(request), list(map(identity, self._before)))
         self._turns.append(turn)
         return turn
 

@@ -9,7 +9,7 @@ from replay_service import jsontext
 from replay_service.files.records import LogFile
 
 FORMAT = "replay-service-journal"
-VERSION = 1
+VERSION = 2
 FILE_PATTERN = "calls-*.jsonl"
 HEADER = jsontext.dumps({"format": FORMAT, "version": VERSION}) + b"\n"
 
@@ -44,6 +44,7 @@ class JournalCall(Struct, kw_only=True):
     completed: bool = False  # the whole reply went out
     lag: float = 0.0  # the reply's worst lateness, in seconds
     results: list[ToolResult] = []
+    drift: list[str] = []  # as in X-Replay-Drift
 
 
 class JournalLine(Struct, omit_defaults=True):

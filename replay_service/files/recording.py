@@ -1,9 +1,10 @@
 """Our own JSONL: a header, then whole trajectories, or open ones that later lines extend turn by turn."""
 
+import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,10 +12,11 @@ from msgspec.structs import replace
 from replay_service import jsontext
 from replay_service.files.atomic import write_whole
 from replay_service.files.records import LogFile
+from replay_service.files.sealing import Sealer
 from replay_service.trajectory import Kept, Trajectory, Turn
 
 FORMAT = "replay-service"
-VERSION = 1
+VERSION = 2
 
 
 class Line(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -28,12 +30,13 @@ class Line(Struct, omit_defaults=True, forbid_unknown_fields=True):
         return jsontext.dumps_struct(self) + b"\n"
 
 
+_HELD_BYTES = 16 << 20  # of trajectories that wait for later lines. Beyond that they wait on disk
 HEADER = Line(format="replay-service", version=VERSION).encode()
 
 
 def write(path: Path, trajectories: Iterable[Trajectory]) -> None:
     """Write `path` whole, or leave it as it was."""
-    write_whole(path, chain([HEADER], (Line(trajectory=trajectory).encode() for trajectory in trajectories)))
+    write_whole(path, chain([HEADER], (Line(trajectory=_sealed(trajectory)).encode() for trajectory in trajectories)))
 
 
 def read_with_ids(file: LogFile) -> Iterator[tuple[str | None, Trajectory]]:
@@ -42,31 +45,49 @@ def read_with_ids(file: LogFile) -> Iterator[tuple[str | None, Trajectory]]:
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise file.error(f"not a {FORMAT} file: its first line is no header")
     _check_version(file, header.get("version"))
-    waiting: list[tuple[str | None, Trajectory, list[Turn]]] = []
-    open_turns: dict[str | None, list[Turn]] = {}
-    for line in file.records(Line):
-        if line.format:
-            _check_version(file, line.version)
-        elif line.trajectory is not None and line.id is None and not waiting:
-            yield None, _checked(file, line.trajectory)
-        elif line.trajectory is not None:
-            waiting.append((line.id, line.trajectory, list(line.trajectory.turns)))
-            open_turns[line.id] = waiting[-1][2]
-        elif line.turn is not None and line.id is not None and line.id in open_turns:
-            open_turns[line.id].append(line.turn)
-        else:
-            raise file.error("neither a trajectory, nor a turn of one that an earlier line opened")
-    file.line = None
-    for id_, trajectory, turns in waiting:
-        yield id_, _checked(file, replace(trajectory, turns=tuple(turns)))
+    waiting: list[tuple[str | None, list[tuple[int, int]]]] = []  # each with the places of its lines in `held`
+    open_lines: dict[str | None, list[tuple[int, int]]] = {}
+    with tempfile.SpooledTemporaryFile(_HELD_BYTES) as held:
+        for line in file.records(Line):
+            if line.format:
+                _check_version(file, line.version)
+                continue
+            if line.trajectory is not None and line.id is None and not waiting:
+                yield None, _checked(file, line.trajectory)
+                continue
+            if line.trajectory is not None:
+                open_lines[line.id] = []
+                waiting.append((line.id, open_lines[line.id]))
+            elif line.turn is None or line.id is None or line.id not in open_lines:
+                raise file.error("neither a trajectory, nor a turn of one that an earlier line opened")
+            open_lines[line.id].append((held.tell(), held.write(file.raw or line.encode())))
+        file.line = None
+        for id_, places in waiting:
+            first, *rest = (jsontext.loads_as(_read_at(held, *place), Line) for place in places)
+            assert first.trajectory is not None
+            turns = (*first.trajectory.turns, *(line.turn for line in rest if line.turn is not None))
+            yield id_, _checked(file, replace(first.trajectory, turns=turns))
 
 
 def read(file: LogFile) -> Iterator[Trajectory]:
     for _, trajectory in read_with_ids(file):
         if all(turn.side for turn in trajectory.turns):  # they only looked like side calls: no task came with them
-            turns = tuple(replace(turn, side=False, rewrites=True) for turn in trajectory.turns)
+            turns = tuple(replace(turn, side=turn.unread, rewrites=True) for turn in trajectory.turns)
             trajectory = replace(trajectory, turns=turns)
         yield trajectory
+
+
+def _read_at(held: IO[bytes], start: int, size: int) -> bytes:
+    held.seek(start)
+    return held.read(size)
+
+
+def _sealed(trajectory: Trajectory) -> Trajectory:
+    sealer, turns = Sealer(), []
+    for turn in trajectory.turns:
+        turns.append(sealer.sealed(turn))
+        sealer.passed(turn)
+    return replace(trajectory, turns=tuple(turns))
 
 
 def _check_version(file: LogFile, version: Any) -> None:
@@ -86,4 +107,5 @@ def _checked(file: LogFile, trajectory: Trajectory) -> Trajectory:
                 raise file.error(f"turn {number} keeps messages {entry.start} to {entry.stop} of only {known}")
             size += entry.stop - entry.start if isinstance(entry, Kept) else 1
         known = known if turn.side else size + 1
-    return trajectory
+    sealer = Sealer()
+    return replace(trajectory, turns=tuple([sealer.unsealed(turn, n, file) for n, turn in enumerate(trajectory.turns)]))

@@ -1,126 +1,214 @@
-"""A trajectory made ready for matching: for each turn, the request that cues it."""
+"""The index of turns. A *cue* is a recorded request, as digests, with the place of its reply on disk."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import pairwise
+import struct
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
-from msgspec import Struct
+from replay_service import jsontext
+from replay_service.identity import Digests, History, Mask, identity, unmasked
+from replay_service.library.entries import Entry
+from replay_service.library.spool import Spool
+from replay_service.library.tables import SortedTable
+from replay_service.library.task import fingerprint
+from replay_service.trajectory import Ask, Message, Tool, Turn
 
-from replay_service.library.replies import delegated_prompts
-from replay_service.library.task import prompts_in
-from replay_service.trajectory import Conversation, Message, Trajectory, Turn, fingerprint
+Spans = tuple[tuple[int, int], ...]  # ranges in the table of messages
 
-
-class Entry(Struct, gc=False):
-    """What stays in memory of each trajectory. A sub-agent's run has the name and attempt of its parent's."""
-
-    number: int
-    name: str
-    id: str  # the same on every replica
-    attempt: int
-    turns: int  # main turns
-    session: str | None
-    parent_session: str | None
-    is_sub_agent: bool = False
+_REMEMBERED_GROUPS = 512
+_LARGE_GROUP = 8
 
 
-@dataclass(eq=False)
-class Cue:
-    index: int  # into the trajectory's turns
-    turn: Turn | None  # None past the end
-    number: int  # main turns before it
-    opening: Sequence[Message]
-    assistant_turns: int
-    last_reply: Message | None
-    tail: Sequence[Message]
-    has_tools: bool | None
-    tail_known: bool = True  # the recording has the user messages of this request
-    position: int = 0  # replies before it that the agent kept: the count, were there no compaction
+class Kind:
+    """Bits of `Cue.kind`. An enum's operators would cost a microsecond each."""
 
-    @cached_property
-    def prompts(self) -> list[str]:
-        return prompts_in(self.tail)
-
-    @cached_property
-    def opening_prompts(self) -> list[str]:
-        return prompts_in(self.opening)
+    MAIN = 0
+    SIDE = 1  # a title, a summary, an error or another route
+    UNREAD = 2  # an error or another route
+    BRIDGE = 4  # no recorded request: the turn before, its reply and its results, where the agent sent another history
+    END = 8  # what followed the last reply. It has no turn
 
 
-@dataclass(eq=False)
-class Recording:
-    entry: Entry
-    trajectory: Trajectory
-    main: list[Cue] = field(default_factory=list)  # ends with the cue past the last turn
-    kept_replies: list[Message] = field(default_factory=list)
-    main_after: dict[Hashable, list[Cue]] = field(default_factory=dict)  # by the last reply's fingerprint
-    side_after: dict[Hashable, list[Cue]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for cue in _cues(self.trajectory):
-            is_side = cue.turn is not None and cue.turn.side
-            (self.side_after if is_side else self.main_after).setdefault(fingerprint(cue.last_reply), []).append(cue)
-            if not is_side:
-                self.main.append(cue)
-        self.main[0].position = self.main[0].assistant_turns
-        for cue, following in pairwise(self.main):
-            assert cue.turn is not None
-            self._follow(cue, cue.turn.as_message(), following)
-
-    def _follow(self, cue: Cue, reply: Message, following: Cue) -> None:
-        thrown_away = (following.assistant_turns, following.last_reply) == (cue.assistant_turns, cue.last_reply)
-        following.position = cue.position + (not thrown_away)
-        if not thrown_away:
-            self.kept_replies.append(reply)
-        key = fingerprint(reply)
-        if fingerprint(following.last_reply) != key:
-            # A compaction or a cut stream came between the two. A run that has neither goes straight on.
-            added = following.turn.inputs if following.turn else ()
-            tail = [*added, *(message for side in self.side_after.get(key, ()) for message in side.tail)]
-            bridge = Cue(
-                following.index,
-                following.turn,
-                following.number,
-                cue.opening,
-                cue.assistant_turns + 1,
-                reply,
-                [message for message in tail if isinstance(message, Message) and message.role == "tool"],
-                following.has_tools,
-                tail_known=False,
-                position=following.position,
-            )
-            self.main_after.setdefault(key, []).append(bridge)
-
-    def replies_before(self, cue: Cue) -> list[Message]:
-        return self.kept_replies[: cue.position - self.main[0].position]
-
-    @cached_property
-    def calls_tools(self) -> bool:
-        return any(turn.calls or turn.tools for turn in self.trajectory.turns)
-
-    @cached_property
-    def delegated_prompts(self) -> set[str]:
-        return {prompt for turn in self.trajectory.turns for prompt in delegated_prompts(turn)}
+class Cue(NamedTuple):
+    number: int  # in this process
+    recording: int
+    turn_index: int  # among all of the trajectory's turns
+    turn: int  # main turns before it
+    kind: int
+    context: int
+    reply: int  # the reply's place in the table of messages
+    earlier_spans: int  # its request is these spans, and then `start` to `stop`
+    start: int
+    stop: int
+    messages: int  # this and the next four are its `Digests`
+    replies: int
+    system: int
+    tail: int
+    reply_count: int
+    last_reply: int  # the identity of the request's
+    answer: int  # a hash of the reply
 
 
-def _cues(trajectory: Trajectory) -> list[Cue]:
-    cues: list[Cue] = []
-    previous: Cue | None = None
-    history: list[Message] = []
-    known = trajectory.key is None
-    ending = Turn((), inputs=trajectory.trailing)
-    for index, turn in enumerate([*trajectory.turns, ending]):
-        request = turn.request(history)
-        added = request[len(history) :]
-        if previous is None or turn.rewrites or any(message.role == "assistant" for message in added):
-            whole = Conversation.of(request)
-            ends = whole.opening, whole.assistant_turns, whole.last_reply, whole.tail
-        else:  # the usual case, without a pass over the whole history
-            ends = previous.opening, previous.assistant_turns + 1, history[-1], added
-        has_tools = bool(turn.tools) if turn.tools is not None else previous.has_tools if previous else None
-        number = previous.number + 1 if previous else 0
-        cue = Cue(index, None if turn is ending else turn, number, *ends, has_tools, known and turn is not ending)
-        cues.append(cue)
-        if not turn.side:
-            previous, history = cue, [*request, turn.as_message()]
-    return cues
+_CUE = struct.Struct("=10i4qi2q")
+
+
+class Context(NamedTuple):
+    """What a request held beside its history."""
+
+    tools: int | None  # a hash; None where the log has none
+    ask: Ask | None
+    tools_at: int  # the reply whose turn holds them
+
+
+def tools_digest(tools: Sequence[Tool]) -> int:
+    return hash(jsontext.canonical(tools))
+
+
+class CueIndex:
+    def __init__(self, spool: Spool, mask: Mask) -> None:
+        self._spool = spool
+        self._mask = mask
+        # The table of messages. Those that are a turn's reply have a negative size.
+        self.roles, self.identities = bytearray(), array("q")
+        self._offsets, self._sizes = array("q"), array("i")
+        self._cues = bytearray()
+        self._positions = array("i")  # of a main cue: the replies before it that the agent kept
+        self._spans: dict[Spans, int] = {}
+        self._span_list: list[Spans] = []
+        self._context_numbers: dict[tuple[int | None, bytes], int] = {}
+        self.contexts: list[Context] = []
+        self._table = SortedTable()
+        self._large_group = lru_cache(_REMEMBERED_GROUPS)(lambda key, size: list(map(self.cue, self._table.get(key))))
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    # Looking up
+
+    def with_request(self, digests: Digests) -> list[Cue]:
+        """Those with these very messages, and this system prompt or none."""
+        found = self._group(hash((digests.messages, digests.system)))
+        return found + self._group(hash((digests.messages, 0))) if digests.system else found
+
+    def after_replies(self, task: str, replies: int) -> list[Cue]:
+        """Those whose request has exactly the replies of this digest."""
+        return self._group(hash((task, "replies", replies)))
+
+    def after_reply(self, task: str, reply: Message) -> list[Cue]:
+        """Those whose request's last reply is this one, whatever its call ids."""
+        return self._group(hash((task, identity(reply, unmasked)))) or self._group(
+            hash((task, identity(reply, self._mask)))
+        )
+
+    def after_fingerprint(self, task: str, reply: Message) -> Sequence[int]:
+        """The numbers of logs' cues whose last reply has this one's call ids, or its text."""
+        return self._table.get(hash((task, fingerprint(reply))))
+
+    def with_response_id(self, response_id: str) -> list[Cue]:
+        return self._group(hash(("response", response_id)))
+
+    def at_position(self, entry: Entry, position: int) -> list[Cue]:
+        """The recording's main cues after this many replies, or its end if it is shorter."""
+        assert entry.cues is not None
+        positions = self._positions[entry.cues.start : entry.cues.stop]
+        if position not in positions:
+            return [self.cue(entry.cues[-1])] if position > positions[-1] else []
+        first = positions.index(position)
+        return [self.cue(entry.cues[n]) for n in range(first, len(positions)) if positions[n] == position]
+
+    def first_of(self, entry: Entry) -> Cue:
+        """That of its first main turn, if it has one."""
+        assert entry.cues is not None
+        main = (cue for cue in map(self.cue, entry.cues) if cue.kind == Kind.MAIN)
+        return next(main, self.cue(entry.cues.start))
+
+    def of_turn(self, entry: Entry, turn_index: int) -> list[Cue]:
+        """The cue of the request that was sent for this turn."""
+        numbers = entry.cues or range(0)
+        after = bisect_right(numbers, turn_index, key=lambda number: self.cue(number).turn_index)
+        cues = list(map(self.cue, numbers[max(after - 1, 0) : after]))
+        return [cue for cue in cues if cue.turn_index == turn_index and not cue.kind & Kind.END]
+
+    def cue(self, number: int) -> Cue:
+        return Cue._make(_CUE.unpack_from(self._cues, number * _CUE.size))
+
+    def _group(self, key: int) -> list[Cue]:
+        numbers = self._table.get(key)
+        return self._large_group(key, len(numbers)) if len(numbers) > _LARGE_GROUP else list(map(self.cue, numbers))
+
+    # Reading
+
+    def request(self, cue: Cue, with_reply: bool = False) -> History:
+        spans = [*self._span_list[cue.earlier_spans], (cue.start, cue.stop)]
+        if with_reply:
+            spans.append((cue.reply, cue.reply + 1))
+        roles, identities = bytearray(), array("q")
+        for start, stop in spans:
+            roles += self.roles[start:stop]
+            identities += self.identities[start:stop]
+
+        def message(position: int) -> Message:
+            for start, stop in spans:
+                if position < stop - start:
+                    return self.message(start + position)
+                position -= stop - start
+            raise IndexError(position)
+
+        return History(bytes(roles), identities.tolist(), message)
+
+    def message(self, place: int) -> Message:
+        if self._sizes[place] < 0:
+            return self.turn(place).as_message()
+        return jsontext.loads_as(self._spool.read(self._offsets[place], self._sizes[place]), Message)
+
+    def turn(self, place: int) -> Turn:
+        """The turn whose reply has this place, without its inputs."""
+        return jsontext.loads_as(b"{" + self._spool.read(self._offsets[place], -self._sizes[place]), Turn)
+
+    def tools(self, context: Context) -> tuple[Tool, ...]:
+        return self.turn(context.tools_at).tools or ()
+
+    # Adding
+
+    def add_message(self, role: int, message_identity: int, offset: int, size: int) -> None:
+        self.roles.append(role)
+        self.identities.append(message_identity)
+        self._offsets.append(offset)
+        self._sizes.append(size)
+
+    def context_of(self, tools: int | None, ask: Ask | None, tools_at: int) -> int:
+        key = tools, b"" if ask is None else jsontext.dumps_struct(ask)
+        if key not in self._context_numbers:
+            self._context_numbers[key] = len(self.contexts)
+            self.contexts.append(Context(tools, ask, tools_at))
+        return self._context_numbers[key]
+
+    def spans_number(self, spans: Spans) -> int:
+        if spans not in self._spans:
+            self._spans[spans] = len(self._span_list)
+            self._span_list.append(spans)
+        return self._spans[spans]
+
+    def add_cue(self, cue: Cue, position: int, entry: Entry, last_reply: Message | None, is_copy: bool) -> None:
+        """`is_copy`: the agent wrote `last_reply` itself, so it can hold a date where a served reply cannot change."""
+        self._cues += _CUE.pack(*cue)
+        self._positions.append(position)
+        add, task, number = self._table.add, entry.own_name, cue.number
+        if entry.has_prompts and not cue.kind & (Kind.BRIDGE | Kind.END):
+            add(hash((cue.messages, cue.system)), number)
+        add(hash((task, "replies", cue.replies)), number)
+        if last_reply is not None:
+            key = identity(last_reply, unmasked)
+            add(hash((task, key)), number)
+            if is_copy and (masked := identity(last_reply, self._mask)) != key:
+                add(hash((task, masked)), number)
+            if not entry.by_proxy:
+                add(hash((task, fingerprint(last_reply))), number)
+
+    def add_response_id(self, response_id: str, number: int) -> None:
+        self._table.add(hash(("response", response_id)), number)
+
+    def sort(self) -> None:
+        self._table.sort()

@@ -1,105 +1,93 @@
-"""The index of all recordings: small keys in memory, the turns on disk behind a cache."""
+"""All loaded recordings: which belong to which task, with their turns on disk behind an index."""
 
 import threading
-from array import array
-from bisect import bisect_right
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Self
+from functools import lru_cache
+from typing import NamedTuple, Self
 
-from cachetools import LRUCache
-
+from replay_service import jsontext
+from replay_service.agents import ANY_AGENT, profile_named, profile_of_recording
 from replay_service.agents.common.reader import Packed
+from replay_service.agents.profile import Profile
 from replay_service.errors import UserError
-from replay_service.library.cues import Entry, Recording
+from replay_service.identity import REDACTED, identity, unmasked
+from replay_service.library.cues import CueIndex
+from replay_service.library.entries import Entry, link_entries
+from replay_service.library.indexing import TrajectoryIndexer
+from replay_service.library.replies import delegated_prompts
 from replay_service.library.spool import Spool
-from replay_service.library.task import (
-    Markers,
-    first_message_key,
-    hash_key,
-    prompt_key,
-    prompts_in,
-)
+from replay_service.library.tables import ScannedTable
+from replay_service.library.task import Markers, TaskTexts, fingerprint, first_message_key, hash_key, text_key
 from replay_service.settings import DEFAULT_TASK_PATTERN, Settings
-from replay_service.trajectory import Conversation, Message, Trajectory, fingerprint
+from replay_service.trajectory import Message, Trajectory, opening_of, tail_of
 
-_OBJECT_BYTES_PER_TURN = 1500
+_REMEMBERED_SCOPES = 4096
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which tasks are served, and how their ids are found."""
+    """Which tasks are served, and how they are told apart."""
 
     tasks: Sequence[str] = ()
     excluded: Sequence[str] = ()
     pattern: str = DEFAULT_TASK_PATTERN
+    ignored: Sequence[str] = ()
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(tasks=settings.task, excluded=settings.exclude_task, pattern=settings.task_pattern)
+        return cls(
+            tasks=settings.task, excluded=settings.exclude_task, pattern=settings.task_pattern, ignored=settings.ignore
+        )
 
     def admits(self, name: str) -> bool:
         wanted = not self.tasks or any(name == glob or fnmatchcase(name, glob) for glob in self.tasks)
         return wanted and not any(name == glob or fnmatchcase(name, glob) for glob in self.excluded)
 
 
-class _ReplyIndex:
-    """Fingerprint to recordings, in 8 bytes a turn: a dict would take more than all else together.
+class Scope(NamedTuple):
+    """Some recordings, and the names under which the index has their cues."""
 
-    A look-up is a scan in C, and only a request that names no task needs one.
-    """
-
-    def __init__(self) -> None:
-        self._hashes = bytearray()
-        self._ends = array("q")
-
-    def append(self, fingerprints: Iterable[Hashable]) -> None:
-        """Those of the next recording."""
-        self._hashes += array("q", map(hash, fingerprints))
-        self._ends.append(len(self._hashes))
-
-    def find(self, key: Hashable) -> Iterator[int]:
-        wanted, start = array("q", [hash(key)]), 0
-        while (found := self._hashes.find(wanted, start)) >= 0:
-            number = bisect_right(self._ends, found)
-            yield number
-            start = self._ends[number]
+    recordings: frozenset[int]
+    names: tuple[str, ...]
 
 
 class Library:
-    def __init__(
-        self,
-        trajectories: Iterable[Trajectory | Packed],
-        selection: Selection = Selection(),
-        cache_bytes: int = Settings.cache_bytes,
-    ) -> None:
-        self.markers = Markers(selection.pattern)
+    def __init__(self, trajectories: Iterable[Trajectory | Packed], selection: Selection = Selection()) -> None:
+        self.markers, self.texts = Markers(selection.pattern), TaskTexts(selection.ignored)
         self.models: dict[str, None] = {}
-        self._all: list[Entry] = []
-        self._by_key: dict[str, list[int]] = {}
-        self._by_later_opening: dict[str, list[int]] = {}
-        self._by_id: dict[str, int] = {}
-        self._by_reply = _ReplyIndex()
-        self._sub_agents: dict[int, list[int]] = {}
-        self._lock = threading.Lock()
-        self._cache: LRUCache[int, Recording] = LRUCache(cache_bytes, self._size_of)
+        self.all: list[Entry] = []  # by number, those that `selection` leaves out too
+        self.profiles: dict[Profile, None] = {}
+        self.examples: defaultdict[int, set[int]] = defaultdict(set)  # by their number, the last of each set
+        self.has_redactions = False
+        self.delegated: set[int] = set()  # hashes of the texts that recorded turns handed to sub-agents
+        # From an id, a hash of a text or a loose key, to the recordings of that task.
+        self._by_key: defaultdict[str | int, list[int]] = defaultdict(list)
+        self._by_later_opening: defaultdict[int, list[int]] = defaultdict(list)
+        self._by_reply = ScannedTable()
+        self._unpackers: dict[int, Callable[[bytes], Trajectory]] = {}
+        self._indexing = threading.Lock()
         self._spool = Spool()
+        self.cues = CueIndex(self._spool, self.texts.mask)
+        self.scope = lru_cache(_REMEMBERED_SCOPES)(self._scope)
         try:
             for trajectory in trajectories:
                 self._add(trajectory)
-            self._spool.flush()
-            self._link_runs()
-            self._served = {entry.number for entry in self._all if selection.admits(entry.name)}
-            if not self._served:
-                raise UserError(
-                    f"nothing to serve: --task and --exclude-task leave none of {len(self._all)} recordings"
-                )
+            self.cues.sort()
+            link_entries(self.all)
+            self.entries = [entry for entry in self.all if entry.is_unowned or selection.admits(entry.name)]
+            if not any(selection.admits(entry.name) for entry in self.entries):
+                raise UserError(f"nothing to serve: --task and --exclude-task leave none of {len(self.all)} recordings")
         except BaseException:
             self.close()
             raise
-        self.entries = [entry for entry in self._all if entry.number in self._served]
+        self.served = frozenset(entry.number for entry in self.entries)
+        self._by_id = {entry.id: entry for entry in self.entries}
+        self._by_name: defaultdict[str, list[int]] = defaultdict(list)
+        for entry in self.entries:
+            self._by_name[entry.name].append(entry.number)
 
     def __enter__(self) -> Self:
         return self
@@ -110,101 +98,119 @@ class Library:
     def close(self) -> None:
         self._spool.close()
 
-    def named(self, key: str) -> list[int]:
-        """The recordings under an instance id or a prompt's hash, with those of their sub-agents."""
-        numbers = [number for number in self._by_key.get(key, ()) if number in self._served]
-        if self._sub_agents:
-            return sorted({*numbers, *(sub for number in numbers for sub in self._sub_agents.get(number, ()))})
-        return numbers
+    def knows(self, key: str | int) -> bool:
+        return key in self._by_key and not self.served.isdisjoint(self._by_key[key])
 
-    def opened_by(self, key: str) -> list[int]:
-        """The recordings with a side call or a compacted history that opens with this prompt."""
-        return [number for number in self._by_later_opening.get(key, ()) if number in self._served]
+    def knows_opening(self, key: int) -> bool:
+        """Whether a side call or a compacted history opens like this."""
+        return key in self._by_later_opening
 
-    def holding(self, reply: Message) -> list[int]:
-        """The recordings that may hold this reply."""
-        return [number for number in self._by_reply.find(fingerprint(reply)) if number in self._served]
+    def holding(self, reply: Message) -> Scope:
+        """The recordings that may have a turn after this reply."""
+        numbers = {n for key in (identity(reply, unmasked), fingerprint(reply)) for n in self._by_reply.find(key)}
+        return self.scope_of(numbers)
 
-    def with_id(self, recording_id: str) -> int | None:
-        number = self._by_id.get(recording_id)
-        return number if number in self._served else None
+    def with_id(self, recording_id: str) -> Entry | None:
+        entry = self._by_id.get(recording_id)
+        return entry and self._indexed(entry)
 
     def trajectory(self, number: int) -> Trajectory:
-        return self._spool.read(number)
+        entry = self.all[number]
+        with self._indexing:
+            data, unpack = self._spool.read(*entry.place), self._unpackers.get(number)
+        return unpack(data) if unpack else jsontext.loads_as(data, Trajectory)
 
-    def recording(self, number: int) -> Recording:
-        with self._lock:
-            recording = self._cache.get(number)
-        if recording is None:
-            recording = Recording(self._all[number], self._spool.read(number))
-            if self._size_of(recording) <= self._cache.maxsize:
-                with self._lock:
-                    self._cache[number] = recording
-        return recording
+    def scope_of(self, numbers: Iterable[int], attempt: int | None = None) -> Scope:
+        entries = [self.all[number] for number in numbers if number in self.served]
+        entries = [self._indexed(e) for e in entries if attempt in (None, e.attempt) or e.attempt < 0]
+        return Scope(frozenset(e.number for e in entries), tuple(dict.fromkeys(e.own_name for e in entries)))
 
-    def _size_of(self, recording: Recording) -> int:
-        return self._spool.size(recording.entry.number) + _OBJECT_BYTES_PER_TURN * recording.entry.turns
+    def _scope(self, keys: tuple[str | int, ...], openings: tuple[int, ...] = (), attempt: int | None = None) -> Scope:
+        """The recordings of the tasks with these `keys`, and those with a later request that has one of `openings`."""
+        numbers = {number for key in keys for number in self._by_key.get(key, ())}
+        owners = {self.all[number].name for number in numbers if not self.all[number].is_sub_agent}
+        attempts = {(self.all[number].name, self.all[number].attempt) for number in numbers}
+        for other in (self.all[number] for name in owners for number in self._by_name.get(name, ())):
+            if other.is_sub_agent and (other.name, other.attempt) in attempts:
+                numbers.add(other.number)
+        numbers.update(number for key in openings for number in self._by_later_opening.get(key, ()))
+        return self.scope_of(numbers, attempt)
+
+    def _indexed(self, entry: Entry) -> Entry:
+        """A packed recording is indexed when it is first asked for."""
+        if entry.cues is None:
+            with self._indexing:
+                if unpack := self._unpackers.get(entry.number):
+                    TrajectoryIndexer(self.cues, self._spool, entry, unpack(self._spool.read(*entry.place))).run()
+                    del self._unpackers[entry.number]
+        return entry
 
     def _add(self, item: Trajectory | Packed) -> None:
-        number = len(self._all)
-        if isinstance(item, Packed):
-            header, marker, text_key = item.header, None, None
-            main_replies = replies = item.fingerprints
-        else:
-            header, main = item, [turn for turn in item.turns if not turn.side] or item.turns
-            first = Conversation.of(main[0].request(()))
-            marker = self.markers.find(first.opening) or self.markers.find(first.tail)
-            prompts = prompts_in(first.tail)  # not the opening, which may be a demonstration that all tasks share
-            text_key = prompt_key(prompts) if prompts else None if item.key else first_message_key(first.opening)
-            main_replies = replies = list(map(fingerprint, main))
-            if first.assistant_turns or any(turn.side or turn.rewrites for turn in item.turns):
-                replies = [*map(fingerprint, item.turns), *self._add_later_openings(item, number)]
-        keys = [header.instance_id, marker, header.key, text_key]
-        name = next(filter(None, keys))
-        for key in set(filter(None, keys)):
-            self._by_key.setdefault(key, []).append(number)
+        header = item.header if isinstance(item, Packed) else item
+        first = [] if isinstance(item, Packed) else item.first_request()
+        opening, tail = opening_of(first), tail_of(first)
+        marker = self.markers.find(opening) or self.markers.find(tail)
+        # Not the opening's text, which may be an example that all tasks share.
+        by_text = text_key(tail) or (None if header.key else first_message_key(opening))
+        keys = [key for key in dict.fromkeys([header.instance_id, marker, header.key, by_text]) if key]
+        main = [turn for turn in header.turns if not turn.side]
+        first_reply = (
+            item.fingerprints[0] if isinstance(item, Packed) else fingerprint((main or header.turns)[0].as_message())
+        )
+        turns = len(item.fingerprints) if isinstance(item, Packed) else len(main)
+        entry = Entry(
+            number=len(self.all),
+            name=keys[0],
+            own_name=keys[0],
+            id=hash_key(f"{keys[0]}\n{first_reply}\n{turns}"),
+            attempt=-1 if header.attempt is None else header.attempt,
+            turns=turns,
+            session=header.session,
+            parent_session=header.parent_session,
+            profile=profile_of_recording(header) if first else profile_named(header.agent),
+            model=header.model,
+            scope=header.scope,
+            by_proxy=bool(header.turns) and all(turn.ask for turn in header.turns),
+            has_prompts=header.key is None,
+            calls_tools=isinstance(item, Packed) or any(turn.calls or turn.tools for turn in main),
+            is_marked=marker is not None,
+            heading=self.markers.heading(opening) if marker else None,
+            examples=sum(message.role == "assistant" for message in first),
+        )
+        self.all.append(entry)
         if header.model:
             self.models[header.model] = None
-        seed = f"{name}\n{main_replies[0]}\n{len(main_replies)}"
-        self._all.append(
-            Entry(number, name, hash_key(seed), 0, len(main_replies), header.session, header.parent_session)
-        )
-        self._by_reply.append(replies)
-        self._spool.append(item)
+        for key in keys if turns or entry.has_id else ():
+            self._by_key[key].append(entry.number)
+        if isinstance(item, Packed):
+            entry.place, self._unpackers[entry.number] = (self._spool.append(item.data), len(item.data)), item.unpack
+            self._by_reply.append(item.fingerprints)
+        else:
+            self._index(entry, item, first)
 
-    def _add_later_openings(self, trajectory: Trajectory, number: int) -> list[Hashable]:
-        """Returns the fingerprints of the replies that those requests end on, which may be no turn's."""
-        requests = trajectory.requests()
-        starts = [Conversation.of(r) for i, (turn, r) in enumerate(requests) if turn.side or turn.rewrites or not i]
-        for key in {prompt_key(prompts_in(opening)) for opening in {tuple(start.opening) for start in starts}}:
-            self._by_later_opening.setdefault(key, []).append(number)
-        return [fingerprint(start.last_reply) for start in starts if start.last_reply]
-
-    def _link_runs(self) -> None:
-        """Number the attempts of each task, and tie each sub-agent's run to the run that started it."""
-        by_session = {entry.session: entry for entry in self._all if entry.session and entry.parent_session}
-        by_session |= {entry.session: entry for entry in self._all if entry.session and not entry.parent_session}
-        roots = [_root_of(entry, by_session) for entry in self._all]
-        attempts: Counter[str] = Counter()
-        seeds: Counter[str] = Counter()
-        for entry, root in zip(self._all, roots, strict=True):
-            seeds[entry.id] += 1
-            entry.id = hash_key(f"{entry.id}\n{seeds[entry.id]}")[-20:]
-            self._by_id[entry.id] = entry.number
-            if root is entry:
-                entry.attempt = attempts[entry.name]
-                attempts[entry.name] += 1
-        for entry, root in zip(self._all, roots, strict=True):
-            if root is not entry:
-                entry.name, entry.attempt, entry.is_sub_agent = root.name, root.attempt, True
-                self._sub_agents.setdefault(root.number, []).append(entry.number)
+    def _index(self, entry: Entry, trajectory: Trajectory, first: list[Message]) -> None:
+        indexer = TrajectoryIndexer(self.cues, self._spool, entry, trajectory)
+        indexer.run()
+        key_of = (lambda reply: identity(reply, unmasked)) if entry.by_proxy else fingerprint
+        self._by_reply.append(map(key_of, indexer.last_replies))
+        if not entry.has_prompts:
+            return
+        self.profiles[entry.profile] = None
+        for example in [message for message in first if message.role == "assistant"][-1:]:
+            self.examples[entry.examples].add(identity(example, self.texts.mask))
+        entry.task_key = self.texts.key(first, entry.profile)
+        if entry.turns:
+            self._by_key[entry.task_key].append(entry.number)
+        for key in {self.texts.key(opening, entry.profile) for opening in indexer.openings.values()} - {
+            entry.turns and entry.task_key
+        }:
+            self._by_later_opening[key].append(entry.number)
+        if entry.by_proxy and (trajectory.instance_id or not entry.has_id):
+            system = [identity(message, self.texts.mask) for message in first if message.role == "system"]
+            entry.first_request = hash((entry.task_key, *system) if entry.profile is ANY_AGENT else entry.task_key)
+        self.delegated.update(hash(prompt) for turn in trajectory.turns for prompt in delegated_prompts(turn))
+        self.has_redactions = self.has_redactions or any(REDACTED in text for text in _texts_in(trajectory))
 
 
-def _root_of(entry: Entry, by_session: dict[str, Entry]) -> Entry:
-    root, seen = entry, {entry.number}
-    while root.parent_session in by_session:
-        root = by_session[root.parent_session]
-        if root.number in seen:
-            return entry
-        seen.add(root.number)
-    return root
+def _texts_in(trajectory: Trajectory) -> Iterator[str]:
+    return (entry.text for turn in trajectory.turns for entry in turn.inputs if isinstance(entry, Message))

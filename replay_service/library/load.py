@@ -97,7 +97,7 @@ def _load_file(
             trajectory, failure = _in_trial(trajectory, trial), failure or trial.failure
         if failure and not include_errored:
             report.skipped.append((path, f"errored rollout: {failure}"))
-        elif all(turn.side for turn in trajectory.turns):
+        elif all(turn.side and not turn.unread for turn in trajectory.turns):
             report.skipped.append((path, "no model reply"))
         else:
             yield reader.name, replace(trajectory, source=trajectory.source or str(path))

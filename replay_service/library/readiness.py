@@ -1,6 +1,6 @@
 """Whether each recording will replay, told before a run."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -28,7 +28,11 @@ class Summary(Struct):
 
 
 def summaries(library: Library) -> Iterator[Summary]:
-    attempts = Counter(entry.name for entry in library.entries if not entry.is_sub_agent)
+    attempts = Counter(entry.name for entry in library.entries if entry.is_attempt)
+    sharing: defaultdict[int | None, set[str]] = defaultdict(set)  # the ids that only a pin can tell apart
+    for entry in library.entries:
+        if entry.is_attempt and entry.has_id and entry.task_key is not None and not entry.is_marked:
+            sharing[entry.task_key].add(entry.name)
     for entry in library.entries:
         trajectory = library.trajectory(entry.number)
         turns = trajectory.turns
@@ -36,16 +40,17 @@ def summaries(library: Library) -> Iterator[Summary]:
         instance_id = None if entry.name.startswith("sha1:") else entry.name
         rebuilt = sum(turn.rebuilt for turn in turns)
         checks = {
-            "missing id": instance_id is None,
-            "duplicate id": attempts[entry.name] > 1 and not entry.is_sub_agent,
-            "missing usage": len(usages) < len(turns),
+            "missing id": instance_id is None and entry.turns > 0,
+            "duplicate id": attempts[entry.name] > 1 and entry.is_attempt,
+            "shared text": entry.is_attempt and len(sharing[entry.task_key]) > 1,
+            "missing usage": any(not turn.usage and not turn.unread for turn in turns),
             "rebuilt turns": rebuilt > 0,
             "not linear": not trajectory.linear,
         }
         yield Summary(
             instance_id=instance_id,
             key=entry.name,
-            attempt=entry.attempt,
+            attempt=max(entry.attempt, 0),
             sub_agent=entry.is_sub_agent,
             agent=trajectory.agent,
             model=trajectory.model,

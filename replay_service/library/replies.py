@@ -1,21 +1,22 @@
-"""When an assistant message in a request is a recorded reply."""
+"""How agents change a reply when they send it back, and what they hand on from it."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from replay_service import jsontext
-from replay_service.library.task import prompts_in
-from replay_service.trajectory import Message, ToolCall, Turn, fingerprint
+from replay_service.agents import ANY_AGENT
+from replay_service.library.task import fingerprint
+from replay_service.trajectory import Message, ToolCall, Turn
 
 _DELEGATING_TOOL = re.compile(r"agent|task|delegate", re.IGNORECASE)
 
 
-def same_reply(sent: Message, recorded: Message) -> bool:
-    """Stricter than the fingerprint, for where ids repeat: nothing in the text or the arguments differs."""
+def is_sent_back_as(sent: Message, recorded: Message) -> bool:
+    """Whether `sent` can be what an agent made of `recorded`. A log holds a reply, but not how it was sent back."""
     if fingerprint(sent) != fingerprint(recorded):
         return False
-    if sent.text.strip().replace(recorded.text.strip(), ""):  # after a cut stream, Codex sends the text twice
+    if sent.text.strip().replace(recorded.text.strip(), ""):  # after a cut stream, an agent may send the text twice
         return False
     return all(map(_same_arguments, sent.calls, recorded.calls))
 
@@ -30,7 +31,9 @@ def delegated_prompts(turn: Turn) -> Iterator[str]:
     """The texts that this turn may have handed to a sub-agent."""
     for call in turn.calls:
         if _DELEGATING_TOOL.search(call.name) and isinstance(arguments := _parsed(call), dict):
-            yield from prompts_in(Message("user", value) for value in arguments.values() if isinstance(value, str))
+            yield from ANY_AGENT.prompts_in(
+                Message("user", value) for value in arguments.values() if isinstance(value, str)
+            )
 
 
 def _same_arguments(sent: ToolCall, recorded: ToolCall) -> bool:

@@ -1,69 +1,71 @@
-"""Keeps loaded trajectories out of memory, in a file of our own that no later edit of the sources can touch."""
+"""Keeps loaded trajectories out of memory, in files of our own that no later edit of the sources can touch."""
 
 import logging
 import os
 import tempfile
-from array import array
-from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
-from replay_service import jsontext
-from replay_service.agents.common.reader import Packed
 from replay_service.errors import UserError
-from replay_service.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
 
-def _unpack(data: bytes) -> Trajectory:
-    return jsontext.loads_as(data, Trajectory)
-
-
-def _no_room(error: OSError) -> UserError:
-    return UserError(f"cannot keep the recordings in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR")
-
-
-class Spool:
-    def __init__(self) -> None:
-        self._ends = array("q", [0])
-        self._unpackers: list[Callable[[bytes], Trajectory]] = []
-        self._in_memory: list[bytes] = []
+class _SpoolFile:
+    def __init__(self, start: int) -> None:
+        self.start = self.end = start
+        self._in_memory = bytearray()
         self._file: IO[bytes] | None = None
         try:
-            self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         except OSError:
             log.warning("no temporary folder is writable, so the recordings stay in memory")
 
-    def append(self, item: Trajectory | Packed) -> None:
-        data = item.data if isinstance(item, Packed) else jsontext.dumps_struct(item)
-        self._unpackers.append(item.unpack if isinstance(item, Packed) else _unpack)
-        self._ends.append(self._ends[-1] + len(data))
+    def append(self, data: bytes) -> None:
         if self._file is None:
-            self._in_memory.append(data)
-            return
-        try:
-            self._file.write(data)
-        except OSError as error:
-            raise _no_room(error) from None
+            self._in_memory += data
+        else:
+            written = 0
+            try:
+                while written < len(data):
+                    written += os.pwrite(self._file.fileno(), data[written:], self.end - self.start + written)
+            except OSError as error:
+                folder = tempfile.gettempdir()
+                raise UserError(f"cannot keep the recordings in {folder}: {error.strerror}. Set TMPDIR") from None
+        self.end += len(data)
 
-    def flush(self) -> None:
-        """After the last `append`, and before the first `read`."""
-        try:
-            if self._file:
-                self._file.flush()
-        except OSError as error:
-            raise _no_room(error) from None
-
-    def size(self, number: int) -> int:
-        return self._ends[number + 1] - self._ends[number]
-
-    def read(self, number: int) -> Trajectory:
+    def read(self, offset: int, size: int) -> bytes:
         if self._file is None:
-            return self._unpackers[number](self._in_memory[number])
-        return self._unpackers[number](os.pread(self._file.fileno(), self.size(number), self._ends[number]))
+            return bytes(self._in_memory[offset - self.start : offset - self.start + size])
+        return os.pread(self._file.fileno(), size, offset - self.start)
 
     def close(self) -> None:
         if self._file:
-            with suppress(OSError):  # what it could not write is no longer wanted
+            with suppress(OSError):
                 self._file.close()
+
+
+class Spool:
+    """Bytes at offsets. What a forked worker adds goes to a file of its own."""
+
+    def __init__(self) -> None:
+        self._files = [_SpoolFile(0)]
+        self._writer = os.getpid()
+
+    def append(self, data: bytes) -> int:
+        if self._writer != os.getpid():
+            self._files.append(_SpoolFile(self._files[-1].end))
+            self._writer = os.getpid()
+        offset = self._files[-1].end
+        self._files[-1].append(data)
+        return offset
+
+    def read(self, offset: int, size: int) -> bytes:
+        file = self._files[-1]
+        if offset < file.start:
+            file = next(file for file in self._files if offset < file.end)
+        return file.read(offset, size)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()

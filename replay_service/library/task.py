@@ -2,41 +2,67 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
 
 from replay_service.agents import ANY_AGENT
+from replay_service.agents.profile import Profile
 from replay_service.errors import UserError
+from replay_service.identity import Mask, identity, mask_of
 from replay_service.settings import DEFAULT_TASK_PATTERN
 from replay_service.trajectory import Message
 
-_COMPARED_CHARACTERS = 20_000
-
-own_text, prompts_in = ANY_AGENT.own_text, ANY_AGENT.prompts_in
+_REMEMBERED_TEXTS = 256
 
 
-def system_text(messages: Iterable[Message]) -> str:
-    return "\n".join(message.text for message in messages if message.role == "system")
+def fingerprint(reply: Message) -> Hashable:
+    """What every agent sends back unchanged: the calls' ids and names, else the text."""
+    return tuple([(call.id, call.name) for call in reply.calls]) or reply.text.strip()
 
 
 def hash_key(text: str) -> str:
     return "sha1:" + hashlib.sha1(text.encode(errors="surrogatepass"), usedforsecurity=False).hexdigest()
 
 
-def prompt_key(prompts: Sequence[str]) -> str:
-    return hash_key("\n".join(prompts))
-
-
 def first_message_key(messages: Iterable[Message]) -> str:
-    """benchmaker's key for a prompt without a marker."""
+    """The key under which a log without prompts may stand."""
     return hash_key(next((message.text for message in messages if message.role == "user"), ""))
 
 
-def similarity(first: str, second: str) -> float:
-    """The share of their words that two texts have in common. Only equal texts reach 1."""
-    if first == second:
-        return 1.0
-    ours, theirs = set(first[:_COMPARED_CHARACTERS].split()), set(second[:_COMPARED_CHARACTERS].split())
-    return len(ours & theirs) / (len(ours | theirs) + 0.01)
+def text_key(messages: Iterable[Message]) -> str | None:
+    """The name of a task that has no id. Users pin these, so they must never change."""
+    prompts = [prompt for message in messages if message.role == "user" and (prompt := _naming_text(message.text))]
+    return hash_key("\n".join(prompts)) if prompts else None
+
+
+@lru_cache(_REMEMBERED_TEXTS)
+def _naming_text(text: str) -> str:
+    return "".join(ANY_AGENT.prompts_in([Message("user", text)]))
+
+
+class TaskTexts:
+    """A task's text in the form by which it is found: without all that can change from run to run."""
+
+    def __init__(self, ignored: Iterable[str] = ()) -> None:
+        self.mask: Mask = mask_of(ignored)
+        self._prompt = lru_cache(_REMEMBERED_TEXTS)(self._loose_prompt)
+
+    def prompts(self, messages: Iterable[Message], profile: Profile) -> list[str]:
+        return [prompt for m in messages if m.role == "user" and (prompt := self._prompt(m.text, profile))]
+
+    def key(self, messages: Sequence[Message], profile: Profile, with_attachments: bool = True) -> int:
+        """Of the messages up to a task's first turn. Where replies are among them, they are examples, and count."""
+        last = max((n for n, message in enumerate(messages) if message.role == "assistant"), default=-1)
+        examples = tuple([identity(message, self.mask) for message in messages if message.role == "assistant"])
+        task = messages[last + 1 :] if self.prompts(messages[last + 1 :], profile) else messages
+        attached = [a for m in task if m.role == "user" for a in m.attachments] if with_attachments else []
+        return hash((examples, *self.prompts(task, profile), *attached))
+
+    def _loose_prompt(self, text: str, profile: Profile) -> str:
+        text = profile.without_volatile(profile.own_text(text))
+        for pattern in profile.quoted_output:
+            text = re.sub(pattern, "", text)
+        return " ".join(self.mask(text).split())
 
 
 class Markers:
@@ -54,7 +80,7 @@ class Markers:
     def heading(self, messages: Iterable[Message]) -> str | None:
         """The rest of the line where the marker is really a heading, as in `# Task: Fix the parser`."""
         found = self._search(messages)
-        if found and found[0].isalpha():
+        if found and not any(map(str.isdigit, found[0])):
             return found[1].string[found[1].end() :].partition("\n")[0].strip() or None
         return None
 
@@ -63,7 +89,7 @@ class Markers:
             if message.role != "user":
                 continue
             text = message.text
-            match = self._pattern.search(own_text(text) if "<" in text or text.startswith('"') else text)
+            match = self._pattern.search(ANY_AGENT.own_text(text) if "<" in text or text.startswith('"') else text)
             if match and (name := match[match.lastindex or 0]) not in ("", "?"):
                 return name, match
         return None

@@ -1,15 +1,23 @@
 """What matching makes of a request."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from replay_service.library.cues import Cue, Recording
+from replay_service.identity import REDACTED
+from replay_service.library.cues import Cue, Kind
+from replay_service.library.entries import Entry
 from replay_service.matching.status import Comparison
+from replay_service.trajectory import Turn
 
-MissReason = Literal["unknown_task", "exhausted", "side_call", "ambiguous"]
+_BEFORE, _AFTER = 40, 80  # characters shown around a difference
+
+MissReason = Literal["unknown_task", "exhausted", "side_call", "ambiguous", "unsupported", "unknown_route"]
 DivergenceKind = Literal["tool_status", "history"]
+DriftKind = Literal["system", "tools", "model", "task", "output", "choice"]
 
 
 class Pin(Struct, frozen=True):
@@ -20,22 +28,52 @@ class Pin(Struct, frozen=True):
     run: str | None = None
 
 
+class Nearest(Struct, frozen=True):
+    """The recording that is nearest to a request, and their first difference. It quotes prompts, so no log gets it."""
+
+    recording: Entry
+    cue: Cue | None = None
+    where: str = ""
+    recorded: str = ""
+    sent: str = ""
+
+    def in_words(self, secrets: re.Pattern[str]) -> str:
+        attempt = f", attempt {self.recording.attempt}" if self.recording.attempt > 0 else ""
+        turn = f", {'a side call before ' if self.cue.kind & Kind.SIDE else ''}turn {self.cue.turn}" if self.cue else ""
+        name = f"Nearest recording: {self.recording.name[:200]!r}{attempt}{turn}."
+        if not self.where:
+            return name
+        texts = [secrets.sub(REDACTED, text) for text in (self.recorded, self.sent)]
+        then, now = (_excerpt(text, max(0, len(os.path.commonprefix(texts)) - _BEFORE)) for text in texts)  # noqa: RUF071
+        return f"{name} The first difference is in {self.where[:200]}:\n  recorded: {then}\n  request:  {now}"
+
+
+def _excerpt(text: str, start: int) -> str:
+    stop = start + _BEFORE + _AFTER
+    return f"{'…' * bool(start)}{text[start:stop]!r}{'…' * (len(text) > stop)}" if text else "(nothing)"
+
+
 class Outcome(Struct, kw_only=True):
     key: str  # the instance id, or the hash that stood for it
     turn: int
-    recording: Recording | None = None
-    cue: Cue | None = None  # its turn is the reply, unless this is a miss
+    recording: Entry | None = None
+    cue: Cue | None = None
+    reply: Turn | None = None  # None on a miss
     shifted: bool = False
     miss: MissReason | None = None
     divergence: DivergenceKind | None = None
-    left_recording: bool = False  # the last assistant turn is not a recorded one
-    results: Sequence[Comparison] = ()
+    drift: Sequence[DriftKind] = ()
+    left_recording: bool = False  # the history holds a reply that is not a recorded one
+    was_dealt: bool = False
     cause: str = ""  # of the miss or divergence, with no prompt text
+    results: Callable[[], Sequence[Comparison]] = tuple  # those that follow the last reply, then and now
+    nearest: "Callable[[], Nearest | None]" = lambda: None  # it may read much, so call it off the event loop
 
     @property
     def name(self) -> str:
         return "miss" if self.miss else "diverged" if self.divergence else "shifted" if self.shifted else "hit"
 
-    def explanation(self) -> str:
-        what = f"miss ({self.miss})" if self.miss else f"divergence ({self.divergence})"
-        return f"replay {what} for {self.key!r} at turn {self.turn}: {self.cause}"
+    def missed(self, reason: MissReason, cause: str) -> "Outcome":
+        """There is nothing to serve, so it is a miss and no more."""
+        self.miss, self.cause, self.reply, self.divergence, self.drift = reason, cause, None, None, ()
+        return self

@@ -1,103 +1,133 @@
-"""Chooses among the recorded turns that a request's last reply fits."""
+"""Chooses among the cues that a request's last reply leaves."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, TypeVar
 
-from replay_service.agents import profile_named
-from replay_service.library.cues import Cue, Recording
-from replay_service.library.replies import same_reply
-from replay_service.library.task import prompts_in, similarity, system_text
-from replay_service.matching.status import Comparison, compare
-from replay_service.trajectory import Conversation, Message, fingerprint
+from replay_service.agents import ANY_AGENT
+from replay_service.identity import USER
+from replay_service.library.cues import Cue, Kind
+from replay_service.library.index import Library
+from replay_service.matching.differences import DIVERGING, Differences, Verdicts
+from replay_service.matching.query import Query
+
+Item = TypeVar("Item")
 
 SIMILAR = 0.7  # from here, two prompts count as one with a changed detail
+_NEARLY_AS_SIMILAR = 0.1
+_COMPARED_CHARACTERS = 20_000
+# How many different recorded requests are read for one call. Where all have one reply, the choice changes little.
+_MOST_READ, _MOST_READ_FOR_ONE_REPLY = 64, 4
 
 
-class Fit(NamedTuple):
-    recording: Recording
-    cue: Cue
-
-
-def narrowed(fits: list[Fit], *scores: Callable[[Fit], Any]) -> list[Fit]:
-    """The fits that are best by the first score, among those by the second, and so on."""
+def narrowed(items: list[Item], *scores: Callable[[Item], Any]) -> list[Item]:
+    """The items that are best by the first score, among those by the second, and so on."""
     for score in scores:
-        if len(fits) < 2:
+        if len(items) < 2:
             break
-        scored = [score(fit) for fit in fits]
+        scored = list(map(score, items))
         best = max(scored)
-        fits = [fit for fit, value in zip(fits, scored, strict=True) if value == best]
-    return fits
+        items = [item for item, value in zip(items, scored, strict=True) if value == best]
+    return items
 
 
-class Evidence:
-    """One request, and how well it agrees with a recorded one. All of it is worked out on demand."""
+def similarity(first: str, second: str) -> float:
+    """The share of their words that two texts have in common. Only equal texts reach 1."""
+    if first == second:
+        return 1.0
+    ours, theirs = set(first[:_COMPARED_CHARACTERS].split()), set(second[:_COMPARED_CHARACTERS].split())
+    return len(ours & theirs) / (len(ours | theirs) + 0.01)
 
-    def __init__(self, conversation: Conversation, attempt: int | None) -> None:
-        self.conversation = conversation
-        self.attempt = attempt
-        has_prompts = any(message.role == "user" for message in conversation.tail)
-        self.prompts = prompts_in(conversation.tail) if has_prompts else []
 
-    @cached_property
-    def opening_prompts(self) -> list[str]:
-        return prompts_in(self.conversation.opening) if self.conversation.assistant_turns else self.prompts
+class Ranking:
+    def __init__(
+        self, query: Query, library: Library, verdicts: Verdicts, task_keys: Collection[Hashable] = ()
+    ) -> None:
+        self._query, self._library, self._verdicts, self._task_keys = query, library, verdicts, task_keys
+        self._differences: dict[int, Differences] = {}
 
-    @cached_property
-    def replies(self) -> list[Message]:
-        return [message for message in self.conversation.messages() if message.role == "assistant"]
+    def differences(self, cue: Cue) -> Differences:
+        if cue.number not in self._differences:
+            self._differences[cue.number] = Differences(self._query, cue, self._library, self._verdicts)
+        return self._differences[cue.number]
 
-    def by_history(self, fits: list[Fit]) -> list[Fit]:
-        return narrowed(fits, self.same_last_reply, self.same_task, self._shared_replies)
+    def best(self, cues: list[Cue]) -> list[Cue]:
+        """The longest shared history wins, then the same system prompt and tools. Ties stay, in the order loaded."""
+        cues = narrowed(cues, self._has_same_task)
+        if len(cues) < 2:
+            return cues
+        alike: defaultdict[Hashable, list[Cue]] = defaultdict(list)
+        for cue in cues:
+            alike[self._request_key(cue)].append(cue)
+        samples = self._few([group[-1] for group in alike.values()], len({cue.answer for cue in cues}) == 1)
+        samples = narrowed(samples, self._ending_likeness, self._shared_history, self._shared_context)
+        samples = self._with_nearest_system(samples)
+        cues = sorted(cue for sample in samples for cue in alike[self._request_key(sample)])
+        cues = narrowed(cues, lambda cue: cue.messages == self._query.digests.messages, self._is_ordinary_turn)
+        return self.with_same_options(cues)
 
-    def best(self, fits: list[Fit]) -> list[Fit]:
-        """Of `by_history`'s fits, in the order of the files."""
-        return narrowed(
-            fits,
-            lambda fit: self.conversation.assistant_turns in (fit.cue.assistant_turns, fit.cue.position),
-            lambda fit: fit.recording.entry.attempt == self.attempt,
-            lambda fit: fit.cue.prompts == self.prompts,
-            lambda fit: fit.cue.opening == self.conversation.opening,  # to the letter, system prompt included
-            lambda fit: score if (score := self.prompt_likeness(fit)) >= SIMILAR else 0,
-            lambda fit: not fit.recording.entry.is_sub_agent,
-            lambda fit: -abs(len(fit.cue.prompts) - len(self.prompts)) if fit.cue.tail_known else 0,
-            lambda fit: not any(result.diverged for result in self.results(fit)),
-            lambda fit: fit.cue.turn is not None,
-        )
+    def with_same_options(self, cues: list[Cue]) -> list[Cue]:
+        """The same API, `n`, temperature and so on, as far as the recordings differ in them."""
+        contexts = narrowed(list({cue.context for cue in cues}), self._shared_options)
+        return [cue for cue in cues if cue.context in contexts]
 
-    def same_last_reply(self, fit: Fit) -> bool:
-        sent, recorded = self.conversation.last_reply, fit.cue.last_reply
-        return sent is None or recorded is None or same_reply(sent, recorded)
+    def prompts(self, cue: Cue) -> tuple[list[str], list[str]]:
+        """The user messages after the last reply: the request's, and the recorded ones."""
+        differences, texts = self.differences(cue), self._library.texts
+        recorded, entry = differences.recorded, differences.entry
+        ours = texts.prompts(self._query.tail, self._query.profile_for(entry))
+        return ours, texts.prompts(recorded.messages(recorded.tail(), USER), entry.profile)
 
-    def prompt_likeness(self, fit: Fit) -> float:
-        return similarity("\n".join(self.prompts), "\n".join(fit.cue.prompts))
+    def _request_key(self, cue: Cue) -> Hashable:
+        """Equal for cues that would rank alike. Attempts' first requests differ in just what their profile masks."""
+        entry = self._library.all[cue.recording]
+        is_first = not cue.turn and not cue.kind and entry.profile is not ANY_AGENT
+        return entry.task_key if is_first else cue.messages, cue.system, cue.context, cue.kind
 
-    def likeness(self, fit: Fit) -> tuple[float, bool, float]:
-        """For weighing a recorded side call against a main turn."""
-        same_tools = fit.cue.has_tools in (None, self.conversation.has_tools)
-        systems = system_text(self.conversation.opening), system_text(fit.cue.opening)
-        return self.prompt_likeness(fit), same_tools, similarity(*systems)
+    def _few(self, samples: list[Cue], have_one_reply: bool) -> list[Cue]:
+        most, digests = _MOST_READ_FOR_ONE_REPLY if have_one_reply else _MOST_READ, self._query.digests
+        if len(samples) <= most or not digests.reply_count:  # every attempt may be dealt its first turn
+            return samples
+        return sorted(samples, key=lambda cue: (cue.reply_count == digests.reply_count, cue.tail == digests.tail))[
+            -most:
+        ]
 
-    def results(self, fit: Fit) -> Sequence[Comparison]:
-        cue = fit.cue
-        if cue.last_reply is None:
-            return ()
-        return compare(
-            cue.last_reply.calls, cue.tail, self.conversation.tail, profile_named(fit.recording.trajectory.agent)
-        )
+    def _has_same_task(self, cue: Cue) -> bool:
+        """A sub-agent has a task of its own, and a side call or a compacted history may have none."""
+        entry = self._library.all[cue.recording]
+        return entry.task_key in self._task_keys or entry.is_sub_agent or bool(cue.kind & Kind.SIDE)
 
-    def same_task(self, fit: Fit) -> bool:
-        return fit.cue.opening_prompts == self.opening_prompts
+    def _ending_likeness(self, cue: Cue) -> tuple[float, int]:
+        ours, theirs = self.prompts(cue)
+        likeness = similarity("\n".join(ours), "\n".join(theirs))
+        return likeness if likeness >= SIMILAR else 0, -abs(len(ours) - len(theirs))
 
-    def known_replies(self, fit: Fit) -> int:
-        """How many of the request's assistant turns the recording has, anywhere."""
-        after = fit.recording.main_after
-        return sum(
-            any(cue.last_reply and same_reply(reply, cue.last_reply) for cue in after.get(fingerprint(reply), ()))
-            for reply in self.replies
-        )
+    def _shared_history(self, cue: Cue) -> tuple[bool, bool, bool, int]:
+        differences = self.differences(cue)
+        found = differences.in_history(thorough=True)
+        same_statuses = not any(result.diverged for result in differences.results)
+        return not DIVERGING.keys() & found, not differences.shifted, same_statuses, -len(found)
 
-    def _shared_replies(self, fit: Fit) -> int:
-        pairs = zip(reversed(self.replies), reversed(fit.recording.replies_before(fit.cue)), strict=False)
-        return sum(1 for _ in takewhile(lambda pair: same_reply(*pair), pairs))
+    def _shared_context(self, cue: Cue) -> tuple[bool, bool, bool]:
+        found = self.differences(cue).in_context()
+        return "system" not in found, "tools" not in found, "model" not in found
+
+    def _with_nearest_system(self, samples: list[Cue]) -> list[Cue]:
+        """Where every system prompt differs: an edited prompt is nearer to its old self than to another agent's."""
+        if len(samples) < 2 or "system" not in self.differences(samples[0]).in_context():
+            return samples
+        ours = self._query.history.system_text()
+        scores = [similarity(ours, self.differences(cue).recorded.system_text()) for cue in samples]
+        return [cue for cue, score in zip(samples, scores, strict=True) if score >= max(scores) - _NEARLY_AS_SIMILAR]
+
+    def _is_ordinary_turn(self, cue: Cue) -> tuple[bool, bool]:
+        """A turn comes before the end of another recording, and before a side call that is no nearer."""
+        is_side_call = cue.kind & (Kind.SIDE | Kind.UNREAD) == Kind.SIDE
+        return not cue.kind & Kind.END, is_side_call == self._query.declares_side_call
+
+    def _shared_options(self, context: int) -> tuple[bool, int]:
+        recorded = self._library.cues.contexts[context].ask
+        if recorded is None:
+            return True, 0
+        ask = self._query.ask
+        return recorded.api == ask.api, -len(recorded.options.items() ^ ask.options.items())

@@ -1,70 +1,49 @@
-"""Tells a request for a title or a summary from the agent's next step."""
+"""Tells a request for a title or a summary from the agent's next step, where no such call was recorded."""
 
 import re
+from functools import cache
 
-from replay_service.agents import ANY_AGENT
-from replay_service.library.cues import Cue
-from replay_service.library.task import system_text
-from replay_service.trajectory import Conversation
+from replay_service.agents.profile import Profile
 
-
-class _Wording:
-    """A pattern for any case of letters. Few texts hold one of its `stems`, and looking for those is far quicker."""
-
-    def __init__(self, pattern: str, *stems: str) -> None:
-        self._pattern = re.compile(pattern)
-        self._stems = stems
-
-    def search(self, text: str) -> bool:
-        text = text.lower()
-        return any(stem in text for stem in self._stems) and self._pattern.search(text) is not None
+# Words that give a side call away in a message that should not be there at all.
+_HINT = re.compile(r"\b(?:title|summary|summari[sz]\w+|compaction|hand[- ]?off)\b")
+# A phrase that gives it away even where a task could stand. Profiles add their own.
+_REQUEST = r"\b(?:summari[sz]e|summary of|title for) (?:the|this|our) (?:\w+ )?(?:conversation|session|chat|transcript)"
+_HEAD = 600  # characters of a message in which such words count
 
 
-# Words that give a side call away in text that should not be there at all.
-_HINT = _Wording(r"\b(?:title|summary|summari[sz]\w+|compaction|hand[- ]?off)\b", "title", "summar", "compact", "hand")
-# Phrases that give it away even where a task or a tool's output could stand.
-_REQUEST = _Wording(
-    r"\b(?:summari[sz]e|summary of|title for) (?:the|this|our) (?:\w+ )?(?:conversation|session|chat|transcript)"
-    + "".join(f"|{phrase}" for phrase in ANY_AGENT.side_call_phrases),
-    *("title", "summar", "hand off", "checkpoint"),
-)
-_TRANSCRIPT = _Wording("|".join(ANY_AGENT.transcript_marks), "]:")
-_HEAD = 600
+@cache
+def _patterns(profile: Profile) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    return re.compile("|".join([_REQUEST, *profile.side_call_phrases])), re.compile(
+        "|".join(profile.transcript_marks) or "(?!)"
+    )
 
 
-def asks_for_side_call(conversation: Conversation, prompts: list[str]) -> bool:
-    """By its own words alone, for where no recording says what to expect. `prompts` are those of its tail."""
-    if conversation.declared_side:
-        return True
-    if conversation.assistant_turns:
-        return bool(prompts and _REQUEST.search(prompts[-1][:_HEAD]))
-    if conversation.has_tools:
+def is_worded_as_side_call(
+    profile: Profile, system: str, prompts: list[str], is_opening: bool, has_tools: bool
+) -> bool:
+    """By a request's own words. `prompts` are its user messages after the last reply."""
+    request, transcript = _patterns(profile)
+    if not is_opening:
+        return bool(prompts and request.search(prompts[-1][:_HEAD].lower()))
+    if has_tools:
         return False
-    texts = [system_text(conversation.opening), *prompts]
-    return any(_REQUEST.search(text[:_HEAD]) for text in texts) or any(map(_TRANSCRIPT.search, prompts))
+    texts = [text.lower() for text in (system, *prompts)]
+    return any(request.search(text[:_HEAD]) for text in texts) or any(map(transcript.search, texts[1:]))
 
 
-def is_side_call(conversation: Conversation, prompts: list[str], cue: Cue, recording_calls_tools: bool) -> bool:
-    """Whether the request, whose user messages are `prompts`, is something other than the one that cues `cue`."""
-    if conversation.declared_side:
+def has_side_call_words(
+    profile: Profile, sent: tuple[str, list[str]], recorded: tuple[str, list[str]], tools_are_gone: bool
+) -> bool:
+    """By the words that a request has and the recorded main call lacks. Each is a system prompt and user messages."""
+    (system, prompts), (recorded_system, recorded_prompts) = sent, recorded
+    request, transcript = _patterns(profile)
+    text, known = "\n".join(prompts).lower(), "\n".join(recorded_prompts).lower()
+    added = text.replace(known, "", 1).strip()
+    if any(pattern.search(added) and not pattern.search(known) for pattern in (request, transcript)):
         return True
-    if not prompts:
-        return False
-    text, recorded = "\n".join(prompts), "\n".join(cue.prompts)
-    added = text.replace(recorded, "", 1).strip() if recorded in text else None
-    tools_gone = recording_calls_tools and not conversation.has_tools
-    if conversation.assistant_turns:
-        after_results = any(message.role == "tool" for message in conversation.tail)
-        if added and (after_results or recorded) and len(prompts) > len(cue.prompts):
-            return _HINT.search(added[:_HEAD]) or _REQUEST.search(added)
-        return text != recorded and asks_for_side_call(conversation, prompts) and not _REQUEST.search(recorded)
-    system, recorded_system = system_text(conversation.opening)[:_HEAD], system_text(cue.opening)[:_HEAD]
-    pattern = _HINT if tools_gone else _REQUEST
-    if not conversation.has_tools and pattern.search(system) and not pattern.search(recorded_system):
+    hint = _HINT if tools_are_gone else request
+    if hint.search(system[:_HEAD].lower()) and not hint.search(recorded_system[:_HEAD].lower()):
         return True
-    if recorded and added:  # the task, wrapped in something else
-        return (tools_gone and cue.has_tools) or pattern.search(added) or _TRANSCRIPT.search(added)
-    if tools_gone and not recorded and any(_HINT.search(prompt[:_HEAD]) for prompt in prompts[:-1]):
-        return True
-    expected = _REQUEST.search(recorded) or _TRANSCRIPT.search(recorded) or _REQUEST.search(recorded_system)
-    return text != recorded and not expected and asks_for_side_call(conversation, prompts)
+    wraps_the_recorded = known in text and (len(prompts) > len(recorded_prompts) or tools_are_gone)
+    return wraps_the_recorded and _HINT.search(added[:_HEAD]) is not None

@@ -1,6 +1,7 @@
 """Whether each tool call succeeded, in the recording and now."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from replay_service.agents import ANY_AGENT
@@ -23,6 +24,7 @@ class Comparison(NamedTuple):
     observed: Message
     recorded_status: ToolStatus | None
     observed_status: ToolStatus | None
+    reply_text: str = ""
 
     @property
     def diverged(self) -> bool:
@@ -32,31 +34,41 @@ class Comparison(NamedTuple):
         return then.ok != now.ok or None not in (then.code, now.code)
 
 
+def paired(
+    recorded_reply: Message | None, recorded: Sequence[Message], reply: Message | None, observed: Sequence[Message]
+) -> Iterator[tuple[ToolCall | None, Message | None, Message | None]]:
+    """Each call with its result then and now, whatever order the results came in. Those of no call come last."""
+    then, now = ([message for message in tail if message.role == "tool"] for tail in (recorded, observed))
+    calls_then, calls_now = (message.calls if message else () for message in (recorded_reply, reply))
+    for call, sent in zip(calls_then, calls_now if len(calls_now) == len(calls_then) else calls_then, strict=True):
+        yield call, _take_result(then, call.id), _take_result(now, sent.id)
+    for before, after in zip_longest(then, now):
+        yield None, before, after
+
+
 def compare(
-    calls: Sequence[ToolCall],
+    recorded_reply: Message | None,
     recorded: Sequence[Message],
+    reply: Message | None,
     observed: Sequence[Message],
     agent: Profile,
     caller: Profile = ANY_AGENT,
 ) -> list[Comparison]:
-    """Pair the results of `calls` by id, or for a text-mode agent the user messages that carry the output.
+    """The results that follow a reply, or for a text-mode agent the user messages that carry the output.
 
     `agent` made the recording, and `caller` sent the request.
     """
-    if not calls:
+    pairs = list(paired(recorded_reply, recorded, reply, observed))
+    if not pairs and recorded_reply:
         then, now = (next((m for m in tail if m.role == "user"), None) for tail in (recorded, observed))
-        return [_comparison(None, then, now, agent, caller)] if then and now else []
-    comparisons, unpaired_then, unpaired_now = [], list(recorded), list(observed)
-    for call in calls:
-        then, now = _take_result(unpaired_then, call.id), _take_result(unpaired_now, call.id)
-        if then and now:
-            comparisons.append(_comparison(call, then, now, agent, caller))
-    return comparisons
+        pairs = [(None, then, now)]
+    found = [_comparison(call, then, now, agent, caller) for call, then, now in pairs if then and now]
+    return [comparison._replace(reply_text=recorded_reply.text) for comparison in found] if recorded_reply else []
 
 
 def _take_result(messages: list[Message], call_id: str) -> Message | None:
     for index, message in enumerate(messages):
-        if message.call_id == call_id:
+        if (message.call_id or "") == call_id:
             return messages.pop(index)
     return None
 

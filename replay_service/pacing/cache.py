@@ -8,24 +8,15 @@ from contextlib import suppress
 
 from cachetools import LRUCache
 
-from replay_service.dialects.base import Dialect, Reply, Split, json_arguments
-from replay_service.pacing import script
-from replay_service.pacing.script import Pace, Script
-from replay_service.trajectory import ToolCall, Turn
+from replay_service.dialects.base import Dialect, Reply, Split
+from replay_service.dialects.rendering import Form, render, texts_of
+from replay_service.pacing.script import Pace, Script, script_of
 
 _LARGE_TURN_CHARACTERS = 20_000
 
 
-def texts_of(turn: Turn) -> list[str]:
-    return [json_arguments(part) if isinstance(part, ToolCall) else part.text for part in turn.parts]
-
-
-def render(dialect: Dialect, reply: Reply, stream: bool, split: Split, pace: Pace) -> Script:
-    turn = reply.turn
-    if stream:
-        return script.streamed(dialect.stream(reply, split), pace, turn.timing, reply.id)
-    tokens = sum(count for text in texts_of(turn) for _, count in split(text))
-    return script.whole(dialect.render(reply), tokens, pace, turn.timing, reply.id)
+def script_for(dialect: Dialect, reply: Reply, form: Form, split: Split, pace: Pace) -> Script:
+    return script_of(render(dialect, reply, form, split, pace.recorded), pace, reply.turn.timing, reply.id)
 
 
 class ScriptCache:
@@ -38,8 +29,8 @@ class ScriptCache:
         # More threads would take the core from the event loop. Large turns have their own, so others need not wait.
         self._usual, self._large = ThreadPoolExecutor(1, "render"), ThreadPoolExecutor(1, "render-large")
 
-    async def get(self, dialect: Dialect, reply: Reply, stream: bool) -> Script:
-        key = dialect.name, reply.id, reply.model, stream, reply.include_usage
+    async def get(self, dialect: Dialect, reply: Reply, form: Form) -> Script:
+        key = dialect.name, reply.id, reply.model, form, reply.include_usage
         with self._lock, suppress(KeyError):
             return self._cache[key]
         loop = asyncio.get_running_loop()
@@ -47,7 +38,7 @@ class ScriptCache:
             return await asyncio.shield(self._rendering[loop, key])
         thread = self._large if sum(map(len, texts_of(reply.turn))) > _LARGE_TURN_CHARACTERS else self._usual
         self._rendering[loop, key] = loop.run_in_executor(
-            thread, render, dialect, reply, stream, self._split, self._pace
+            thread, script_for, dialect, reply, form, self._split, self._pace
         )
         try:
             rendered = await asyncio.shield(self._rendering[loop, key])

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple, Self
 
 from replay_service.dialects.base import Event
+from replay_service.dialects.rendering import EVENTS_TYPE, Rendered
 from replay_service.settings import Settings
 from replay_service.trajectory import Timing
 
@@ -41,11 +42,15 @@ class Pace:
             if timing.duration is not None:
                 first = min(first, timing.duration) if gaps else timing.duration
                 gap = (timing.duration - first) / max(gaps, 1)
-        first, gap = first / self.speed, gap / self.speed
         if not self.jitter:
+            first, gap = first / self.speed, gap / self.speed
             return [first + index * gap for index in range(gaps + 1)]
+        return self.times_after([first, *[gap] * gaps], turn_id)
+
+    def times_after(self, waits: Iterable[float], turn_id: str) -> list[float]:
+        """When each wait ends, at this speed and with this jitter."""
         draw = random.Random(f"{self.seed}/{turn_id}").random
-        return list(accumulate(wait * (1 + self.jitter * (2 * draw() - 1)) for wait in [first, *[gap] * gaps]))
+        return list(accumulate(wait / self.speed * (1 + self.jitter * (2 * draw() - 1)) for wait in waits))
 
 
 class Script(NamedTuple):
@@ -55,6 +60,9 @@ class Script(NamedTuple):
     ends: Sequence[int]
     due: Sequence[float]
     tokens: int
+    streamed: bool = True
+    content_type: str = EVENTS_TYPE
+    status: int = 200
 
     @property
     def size(self) -> int:
@@ -87,6 +95,14 @@ def streamed(events: Iterable[Event], pace: Pace, timing: Timing | None, turn_id
     return Script(bytes(body), ends, array("d", [times[count - 1] for count in counts] or times), tokens)
 
 
-def whole(body: bytes, tokens: int, pace: Pace, timing: Timing | None, turn_id: str) -> Script:
-    """A reply that is not streamed arrives when its last token would."""
-    return Script(body, [len(body)], pace.token_times(tokens, timing, turn_id)[-1:], tokens)
+def script_of(rendered: Rendered, pace: Pace, timing: Timing | None, turn_id: str) -> Script:
+    if rendered.gaps_ms:
+        events, counts = zip(*rendered.events, strict=True)
+        due = pace.times_after((gap / 1000 for gap in rendered.gaps_ms), turn_id)
+        script = Script(b"".join(events), array("q", accumulate(map(len, events))), array("d", due), sum(counts))
+    elif rendered.streamed:
+        script = streamed(rendered.events, pace, timing, turn_id)
+    else:  # it arrives when its last token would
+        ((body, tokens),) = rendered.events
+        script = Script(body, [len(body)], pace.token_times(tokens, timing, turn_id)[-1:], tokens)
+    return script._replace(streamed=rendered.streamed, content_type=rendered.content_type, status=rendered.status)

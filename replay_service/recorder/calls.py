@@ -7,31 +7,48 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import msgspec
 from msgspec.structs import replace
 
 from replay_service import jsontext
-from replay_service.agents import ANY_AGENT, declares_side_call, profile_of_request, session_of_request
-from replay_service.dialects.base import Dialect, InvalidRequest
+from replay_service.agents import session_of_request
+from replay_service.dialects import other_routes
+from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest, Request
 from replay_service.files.appender import Appender
-from replay_service.files.history import completed
-from replay_service.library.task import Markers
+from replay_service.library.task import TaskTexts
 from replay_service.matching.outcome import Pin
-from replay_service.recorder.secrets import scrubbed, secrets_of
-from replay_service.recorder.sorter import FinishedCall, Sorter
+from replay_service.matching.query import Query
+from replay_service.recorder.redaction import pattern_for, redacted_body, redacted_turn
+from replay_service.recorder.replies import NoTurn
+from replay_service.recorder.secrets import configured_secrets, holds_any, secrets_of
+from replay_service.recorder.sorter import Sorter
 from replay_service.settings import Settings
-from replay_service.trajectory import Turn
+from replay_service.trajectory import OTHER_API, Turn
 
 log = logging.getLogger(__name__)
+
+_MOST_REMEMBERED_READS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class ObservedRequest:
-    dialect: Dialect
+    method: str
+    route: str
+    url: CallUrl
+    dialect: Dialect | None  # where it is a model call
     headers: Mapping[str, str]
-    query: bytes
     pin: Pin
     body: bytes
+
+    def as_model_call(self, body: bytes | None = None) -> Request:
+        """Raises InvalidRequest."""
+        if self.dialect is None:
+            raise InvalidRequest("this route is no model call")
+        return self.dialect.parse(self.body if body is None else body, self.url)
+
+    def as_other_route(self, body: bytes | None = None) -> Request:
+        return other_routes.parse(
+            self.method, self.route, self.url.query, self.headers, self.body if body is None else body
+        )
 
 
 class RecorderCounts(Protocol):
@@ -46,14 +63,14 @@ class RecordingFailed(Exception):
 class Recorder:
     def __init__(self, path: Path, settings: Settings, metrics: RecorderCounts) -> None:
         self.failing = False  # the last write failed
-        self._settings = settings
-        self._metrics = metrics
+        self._settings, self._metrics, self._secrets = settings, metrics, configured_secrets(settings)
         self._adding = threading.Lock()
+        self._reads: dict[tuple[Pin, str, bytes], str] = {}  # a hash of the last reply to each GET
         self._file = Appender(path, log.warning)
-        self._sorter = Sorter(Markers(settings.task_pattern), self._file.append)
         try:
+            self._sorter = Sorter(TaskTexts(settings.ignore), self._file.append)
             for run_id, trajectory in self._file.resume():
-                if run_id is not None:
+                if run_id is not None and trajectory.turns:
                     self._sorter.restore(run_id, trajectory)
         except BaseException:
             self.close()
@@ -62,13 +79,17 @@ class Recorder:
 
     def add(self, observed: ObservedRequest, turn: Turn) -> None:
         """Raises RecordingFailed if the file cannot take the call."""
+        if observed.dialect and turn.unread and turn.wire and turn.wire.status < 300:
+            log.warning("a reply holds no finished turn, so it is recorded as it came, and serves only its own API")
         try:
             with self._adding:
-                self._sorter.add(self._call(observed, turn))
+                if not self._is_known_read(observed, turn):
+                    self._sorter.add(*self._without_secrets(observed, turn), _scope_of(observed))
         except (InvalidRequest, RecursionError) as error:
-            self.report_unreadable("request", error)
+            self.report(NoTurn(f"its request cannot be read: {type(error).__name__}"))
         except OSError as error:
             self.failing = True
+            self._reads.clear()
             self._metrics.count("record_failures")
             message = f"cannot record to {self._file.path}: {error.strerror}"
             log.error(message)
@@ -77,39 +98,53 @@ class Recorder:
             self.failing = False
             self._count_trajectories()
 
-    def report_unreadable(self, what: str, error: Exception) -> None:
-        self._metrics.count("record_failures")
-        cause = str(error) if isinstance(error, InvalidRequest) else type(error).__name__  # others may quote the text
-        log.error(
-            "a call was relayed but not recorded: its %s cannot be read", what, extra={"fields": {"cause": cause}}
-        )
+    def report(self, reason: NoTurn) -> None:
+        self._metrics.count("upstream_errors" if reason.is_upstream_error else "record_failures")
+        level = logging.WARNING if reason.is_upstream_error else logging.ERROR
+        log.log(level, "a call was relayed but not recorded", extra={"fields": {"cause": str(reason)}})
 
     def close(self) -> None:
         self._file.close()
 
     def _count_trajectories(self) -> None:
         if not self._settings.paths:
-            self._metrics.set_trajectories(len(self._sorter))
+            self._metrics.set_trajectories(self._sorter.trajectories)
 
-    def _call(self, observed: ObservedRequest, turn: Turn) -> FinishedCall:
-        headers, pin, body = observed.headers, observed.pin, observed.body
-        configured = self._settings.api_key, self._settings.upstream_api_key
-        secrets = secrets_of(headers, observed.query, configured)
-        if _holds_any(body, secrets):
-            body = jsontext.dumps(scrubbed(jsontext.loads(body), secrets))
-        if _holds_any(jsontext.dumps_struct(turn), secrets):
-            turn = replace(msgspec.convert(scrubbed(msgspec.to_builtins(turn), secrets), Turn), rebuilt=True)
-            log.warning("a reply quotes an API key, which is left out of the recording")
-        request = observed.dialect.parse(body)
-        if any(not call.id for call in turn.calls):
-            turn = replace(completed(turn, request.conversation.assistant_turns), rebuilt=True)
-        session = session_of_request(headers) or ""
-        scope = f"{session}/{pin.run}/{pin.attempt}" if session or pin.run or pin.attempt is not None else ""
-        profile = profile_of_request(headers)
-        agent = None if profile is ANY_AGENT else profile.name
-        conversation = replace(request.conversation, declared_side=declares_side_call(headers))
-        return FinishedCall(conversation, turn, request.tools(), pin.instance, scope, request.model, agent)
+    def _is_known_read(self, observed: ObservedRequest, turn: Turn) -> bool:
+        """Every agent that starts may fetch the same list of models."""
+        if observed.method != "GET":
+            return False
+        if len(self._reads) > _MOST_REMEMBERED_READS:
+            self._reads.clear()
+        key, reply = (
+            (observed.pin, observed.route, observed.url.query),
+            jsontext.short_hash(jsontext.dumps_struct(turn.wire)),
+        )
+        is_known, self._reads[key] = self._reads.get(key) == reply, reply
+        return is_known
+
+    def _without_secrets(self, observed: ObservedRequest, turn: Turn) -> tuple[Query, Turn]:
+        secrets, body = secrets_of(observed.headers, observed.url.query, self._secrets), observed.body
+        if secrets:
+            in_reply = holds_any(jsontext.dumps_struct(turn), secrets)
+            if holds_any(body, secrets):
+                body = redacted_body(body, pattern_for(secrets))
+            if in_reply or turn.unread or body is not observed.body:
+                turn = redacted_turn(turn, pattern_for(secrets), with_tokens=not in_reply and body is observed.body)
+            if in_reply:
+                log.warning("a reply quotes an API key, which is left out of the recording")
+        try:
+            query = Query(observed.as_model_call(body), observed.pin, observed.headers)
+            _ = query.ask, query.tools
+        except InvalidRequest:  # the upstream has answered it all the same, so it is kept whole
+            query = Query(observed.as_other_route(body), observed.pin, observed.headers)
+            turn = Turn((), timing=turn.timing, wire=turn.wire and replace(turn.wire, api=OTHER_API), unread=True)
+        return query, turn
 
 
-def _holds_any(data: bytes, secrets: list[str]) -> bool:
-    return any(jsontext.dumps(secret)[1:-1] in data for secret in secrets)
+def _scope_of(observed: ObservedRequest) -> str | None:
+    """Equal for the calls of one run, where the client tells. It is a hash, since no header is stored."""
+    session, run = session_of_request(observed.headers), observed.pin.run
+    if session is None and run is None:
+        return None
+    return f"{'session' if session else 'run'}:{jsontext.short_hash([session, run])}"

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlsplit
 
-REDACTED = "[redacted]"
-_CREDENTIAL_NAME = re.compile(r"authorization|cookie|(?:^|[-_])(?:api)?(?:key|token|secret)$", re.IGNORECASE)
+from replay_service import jsontext
+from replay_service.settings import Settings
+
+_CREDENTIAL_NAME = re.compile(r"authorization|cookie|(?:^|[-_])(?:api)?(?:key|token|secret|sig|code)$", re.IGNORECASE)
 
 
 def secrets_of(headers: Mapping[str, str], query: bytes, configured: Iterable[str | None]) -> list[str]:
@@ -21,12 +22,12 @@ def _is_placeholder(key: str) -> bool:
     return len(key) < 8 or (len(key) < 16 and not key.startswith("sk-") and not re.search(r"\d.*\D|\D.*\d", key))
 
 
-def scrubbed(value: Any, secrets: list[str]) -> Any:
-    """Plain values, with each secret in their text replaced."""
-    if isinstance(value, str):
-        for secret in secrets:
-            value = value.replace(secret, REDACTED)
-        return value
-    if isinstance(value, dict):
-        return {name: scrubbed(item, secrets) for name, item in value.items()}
-    return [scrubbed(item, secrets) for item in value] if isinstance(value, list | tuple) else value
+def holds_any(data: bytes, secrets: Iterable[str]) -> bool:
+    """`data` is JSON."""
+    return any(jsontext.dumps(secret)[1:-1] in data for secret in secrets)
+
+
+def configured_secrets(settings: Settings) -> list[str | None]:
+    """Our keys, those in the upstream's query, and the proxy's password."""
+    in_query = secrets_of({}, urlsplit(settings.upstream or "").query.encode(), ())
+    return [settings.api_key, settings.upstream_api_key, urlsplit(settings.upstream_proxy or "").password, *in_query]

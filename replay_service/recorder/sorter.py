@@ -1,191 +1,306 @@
-"""Sorts the calls of many concurrent agents into trajectories, as they finish."""
+"""Sorts the calls of many concurrent agents into trajectories, as they finish.
+
+Each call is stored with its whole request, so a mistake here changes how calls are grouped, and never what is served.
+"""
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 from msgspec.structs import replace
 
-from replay_service.files.history import identity, with_request
+from replay_service.agents import ANY_AGENT
+from replay_service.files.history import with_request
 from replay_service.files.recording import Line
-from replay_service.library.replies import delegated_prompts, same_reply
-from replay_service.library.task import Markers, prompts_in
-from replay_service.matching.side_calls import asks_for_side_call
-from replay_service.trajectory import Conversation, Message, Tool, Trajectory, Turn
+from replay_service.files.sealing import Sealer
+from replay_service.identity import ASSISTANT, SYSTEM, USER, History, chained, identity, unmasked
+from replay_service.library.cues import tools_digest
+from replay_service.library.replies import delegated_prompts, is_sent_back_as
+from replay_service.library.task import TaskTexts
+from replay_service.matching.query import Query
+from replay_service.matching.ranking import narrowed
+from replay_service.matching.side_calls import is_worded_as_side_call
+from replay_service.matching.tasks import shows_compaction
+from replay_service.trajectory import OTHER_API, Message, Trajectory, Turn
 
-_RECENT_RUNS = 10_000  # searched for a call that extends no history exactly
+_MOST_OPEN_RUNS = 20_000  # the run that has been silent longest is forgotten, and would go on as a new trajectory
+_MOST_SEARCHED = 2_000  # of the latest runs, for the owner of a side call
 _MOST_ADDED_MESSAGES = 3  # by an agent that throws a reply away and asks again
 _SHORTEST_SUMMARY = 20
 
-
-@dataclass(frozen=True)
-class FinishedCall:
-    conversation: Conversation
-    turn: Turn
-    tools: tuple[Tool, ...] | None = None
-    instance: str | None = None  # from the URL or a header
-    scope: str = ""  # equal for the calls of one run, where the client tells
-    model: str | None = None
-    agent: str | None = None
+_Key = tuple[Hashable, ...]
 
 
 @dataclass(eq=False)
 class _OpenRun:
     id: str
-    instance: str | None
-    scope: str
-    marker: str | None = None
+    owner: tuple[str | None, int | None]  # the pinned instance and attempt
+    scope: str | None
     task: str = ""  # until the first main turn, the prompts of the side calls
-    history: list[int] = field(default_factory=list)
-    request: int | None = None  # the digest of the last main request
-    reply: Message | None = None  # to that request
-    response_id: str | None = None
+    roles: bytes = b""  # this and `identities` are the history after the last main turn
+    identities: "array[int]" = field(default_factory=lambda: array("q"))
+    system: int = 0
+    reply: Message | None = None
     tools: int | None = None
-    side_replies: list[Message] = field(default_factory=list)  # since the last main turn
+    summaries: list[str] = field(default_factory=list)  # the replies to side calls since the last main turn
     side_requests: set[int] = field(default_factory=set)
-    delegated: set[str] = field(default_factory=set)
-
-
-def _digest(messages: Sequence[Message]) -> int:
-    return hash(tuple([message for message in messages if message.role != "system"]))
+    keys: list[_Key] = field(default_factory=list)  # under which the sorter finds it
+    sealer: Sealer = field(default_factory=Sealer)
+    is_restored: bool = False
 
 
 class Sorter:
-    def __init__(self, markers: Markers, write: Callable[[Line], None]) -> None:
-        self._markers = markers
+    def __init__(self, texts: TaskTexts, write: Callable[[Line], None]) -> None:
+        self._texts = texts
         self._write = write
         self._runs: dict[str, _OpenRun] = {}  # the latest active last
-        self._by_request: dict[int | None, list[_OpenRun]] = {}
-
-    def __len__(self) -> int:
-        return len(self._runs)
+        self._by_key: defaultdict[_Key, list[_OpenRun]] = defaultdict(list)
+        self.trajectories = 0
 
     def restore(self, run_id: str, trajectory: Trajectory) -> None:
         """Take up a trajectory that an earlier process began."""
-        run = _OpenRun(run_id, trajectory.instance_id, "")
-        for turn, request in trajectory.requests():
-            self._advance(run, turn, request, [])
+        run = _OpenRun(run_id, (trajectory.instance_id, trajectory.attempt), trajectory.scope, is_restored=True)
+        self.trajectories += 1
+        requests = list(trajectory.requests())
+        main = [number for number, (turn, _) in enumerate(requests) if not turn.side]
+        for number, (turn, request) in enumerate(requests):
+            run.sealer.passed(turn)
+            run.tools = run.tools if turn.tools is None or turn.side else tools_digest(turn.tools)
+            if not main or number == main[0] or number >= main[-1]:
+                self._advance(run, turn, History.of(request))
 
-    def add(self, call: FinishedCall) -> None:
+    def add(self, query: Query, turn: Turn, scope: str | None) -> None:
         """If writing fails, nothing has changed."""
-        conversation = call.conversation
-        request, side = conversation.messages(), asks_for_side_call(conversation, prompts_in(conversation.tail))
-        run = self._run_of(call, request, side)
-        turn = replace(call.turn, side=side and not conversation.continues)
-        if turn.side or run is None or run.tools != hash(repr(call.tools)):
-            turn = replace(turn, tools=call.tools)
-        earlier = run.history if run and conversation.continues else []
-        turn = (
-            replace(turn, inputs=tuple(request)) if earlier else with_request(turn, request, run.history if run else ())
+        run, history = self._continued(query, scope)
+        is_side = turn.unread or (run is None and self._is_side_call(query))
+        if run is None and query.ask.api != OTHER_API:
+            run = self._run_of(query, scope, is_side)
+        tools = query.tools if is_side or run is None or run.tools != query.tools_digest else None
+        turn = with_request(
+            replace(turn, side=is_side, tools=tools, ask=query.ask), history, run.identities if run else ()
         )
         if run is None:
-            run = _OpenRun(uuid.uuid4().hex[:16], call.instance, call.scope)
-            parent = self._parent_of(call)
-            opened = Trajectory(
-                (turn,), call.instance, None, call.model, call.agent, None, run.id, parent.id if parent else None
-            )
-            self._write(Line(id=run.id, trajectory=opened))
+            run = _OpenRun(uuid.uuid4().hex[:16], (query.pin.instance, query.pin.attempt), scope)
+            self._write(Line(id=run.id, trajectory=self._opened(run, query, run.sealer.sealed(turn))))
+            self.trajectories += 1
         else:
-            self._write(Line(id=run.id, turn=turn))
-        run.scope = run.scope or call.scope
-        self._advance(run, turn, request, earlier)
+            self._write(Line(id=run.id, turn=run.sealer.sealed(turn)))
+        run.sealer.passed(turn)
+        run.tools = run.tools if is_side else query.tools_digest
+        self._advance(run, turn, history)
 
-    def _advance(self, run: _OpenRun, turn: Turn, request: Sequence[Message], earlier: list[int]) -> None:
-        self._runs.pop(run.id, None)
-        self._runs[run.id] = run
-        if run.reply is None:
-            opening = Conversation.of(request).opening
-            run.marker, run.task = self._markers.find(opening), "\n".join(prompts_in(opening))
-        if turn.side:
-            run.side_replies.append(turn.as_message())
-            run.side_requests.add(_digest(request))
-            return
-        if run.request is not None:
-            self._by_request[run.request].remove(run)
-            if not self._by_request[run.request]:
-                del self._by_request[run.request]
-        run.request, run.reply, run.response_id = _digest(request), turn.as_message(), turn.response_id
-        run.history = earlier + [hash(identity(message)) for message in [*request, run.reply]]
-        run.tools = run.tools if turn.tools is None else hash(repr(turn.tools))
-        run.side_replies = []
-        run.delegated.update(delegated_prompts(turn))
-        self._by_request.setdefault(run.request, []).append(run)
+    def _opened(self, run: _OpenRun, query: Query, turn: Turn) -> Trajectory:
+        parent = None if query.ask.api == OTHER_API else self._parent_of(query, run)
+        return Trajectory(
+            turns=(turn,),
+            instance_id=query.pin.instance,
+            attempt=query.pin.attempt,
+            model=query.request.model,
+            agent=None if query.caller is ANY_AGENT else query.caller.name,
+            session=run.id,
+            parent_session=parent.id if parent else None,
+            scope=run.scope,
+        )
 
-    def _run_of(self, call: FinishedCall, request: Sequence[Message], side: bool) -> _OpenRun | None:
-        """The likeliest kind of continuation first. Runs that are equal so far are interchangeable."""
-        for runs in self._continued_runs(call, request, side):
-            if runs := [run for run in runs if run.instance == call.instance]:
-                return max(runs, key=lambda run: (run.scope == call.scope, -len(run.side_replies) if side else 0))
+    # Which run a call belongs to
+
+    def _run_of(self, query: Query, scope: str | None, is_side: bool) -> _OpenRun | None:
+        """The surest kind of continuation first. Runs that are equal so far are interchangeable."""
+        for runs in self._candidates(query, scope, is_side):
+            runs = [run for run in runs if self._may_own(run, query, scope)]
+            if runs := narrowed(
+                runs, lambda run: run.system == query.digests.system, lambda run: -len(run.summaries) * is_side
+            ):
+                return runs[0]
         return None
 
-    def _continued_runs(self, call: FinishedCall, request: Sequence[Message], side: bool) -> Iterator[list[_OpenRun]]:
-        conversation, last = call.conversation, call.conversation.last_reply
-        if conversation.continues:
-            yield [run for run in self._recent() if run.response_id == conversation.continues]
-            return
+    @staticmethod
+    def _may_own(run: _OpenRun, query: Query, scope: str | None) -> bool:
+        if run.is_restored and run.scope is None:  # an older file holds neither scope nor attempt
+            return run.owner[0] == query.pin.instance and run.owner[1] in (None, query.pin.attempt)
+        return run.owner == (query.pin.instance, query.pin.attempt) and run.scope == scope
+
+    def _candidates(self, query: Query, scope: str | None, is_side: bool) -> Iterator[list[_OpenRun]]:
+        history, last = query.history, query.history.last_reply()
+        before_reply, after_reply = _digests_around_replies(history)
+        task = self._task_text(query.opening)
         if last is not None:
-            asked = self._by_request.get(_digest(request[: -len(conversation.tail) - 1]), [])
-            yield [run for run in asked if run.reply and same_reply(last, run.reply)]
-        opening, marker = "\n".join(prompts_in(conversation.opening)), self._markers.find(conversation.opening)
-        related = [run for run in self._recent() if marker is None or run.marker in (None, marker)]
-        if not side:
-            yield from self._compacted_runs(call, opening, related)
-        yield from self._runs_asked_again(conversation, request)
-        if last is not None:  # the agent shortened or changed earlier messages
-            fitting = [run for run in related if run.reply and same_reply(last, run.reply)]
-            yield [run for run in fitting if run.task == opening]
-            yield [run for run in fitting if call.scope and run.scope == call.scope]
-            if not any(run.task == opening for run in related):
-                yield fitting
-        elif side:
-            digest = _digest(request)
+            yield self._found("answered", after_reply[-1])  # it extends a run's history
+            asked = self._found("asked", before_reply[-1])  # the same, with the reply changed on its way back
+            yield [run for run in asked if run.reply and _is_made_from(last, run.reply)]
+        if not is_side:
+            yield self._compacted(query, task)
+        yield from self._asked_again(query)
+        if last is not None:
+            for digest in reversed(after_reply[:-1]):  # it extends a run's history, with replies of the agent's own
+                yield self._found("answered", digest)
+            yield self._rewritten(query, task)
+        results = [message.call_id for message in query.tail if message.role == "tool"]
+        if results and last is None:  # the provider keeps the history
+            kept = {history.identities[n] for n in history.opening() if history.message(n).attachments}
+            yield [run for run in self._found("called", results[0]) if not kept.isdisjoint(run.identities)]
+        elif last is None and is_side:
+            asked_before = query.digests.messages
             yield [
-                run
-                for run in related
-                if digest not in run.side_requests and _belong(call, marker, run, run.task, opening)
+                run for run in self._recent() if asked_before not in run.side_requests and _belong(run, run.task, task)
             ]
-        else:  # its title came first
-            yield [run for run in related if run.reply is None and _belong(call, marker, run, opening, run.task)]
+        elif last is None:  # a side call, or a call that failed, came before its first turn
+            yield [run for run in self._found("waiting") if _belong(run, task, run.task)]
 
-    def _compacted_runs(self, call: FinishedCall, opening: str, related: list[_OpenRun]) -> Iterator[list[_OpenRun]]:
-        """The summary that a side call wrote now stands in the history, as a reply or inside a prompt."""
-        last = call.conversation.last_reply
-        summarised = [
-            run
-            for run in related
-            for summary in run.side_replies
-            if (last is not None and same_reply(last, summary))
-            or (run.reply and opening != run.task and _quotes(opening, summary) and not _quotes(run.task, summary))
-        ]
-        yield [run for run in summarised if last and run.reply and same_reply(last, run.reply)]
-        yield [run for run in summarised if not last or any(same_reply(last, reply) for reply in run.side_replies)]
+    def _continued(self, query: Query, scope: str | None) -> tuple[_OpenRun | None, History]:
+        """`previous_response_id` names a run's last reply. The run's history then stands for the id."""
+        runs = [run for run in self._found("response", query.request.continues) if self._may_own(run, query, scope)]
+        if not runs:
+            return None, query.history
+        earlier = History(runs[-1].roles, runs[-1].identities, _not_at_hand)
+        return runs[-1], earlier.continued_by(History.of(query.request.messages))
 
-    def _runs_asked_again(self, conversation: Conversation, request: Sequence[Message]) -> Iterator[list[_OpenRun]]:
+    def _asked_again(self, query: Query) -> Iterator[list[_OpenRun]]:
         """The same request with a complaint added, or, past turn 0, just the same request."""
-        for added in range(0 if conversation.assistant_turns else 1, _MOST_ADDED_MESSAGES + 1):
-            if added >= len(request) or (added and request[-added].role != "user"):
+        history, size = query.history, len(query.history.roles)
+        for added in range(0 if query.digests.reply_count else 1, _MOST_ADDED_MESSAGES + 1):
+            if added >= size or (added and history.roles[-added] != USER):
                 return
-            asked = self._by_request.get(_digest(request[: len(request) - added]), [])
-            yield [run for run in asked if run.reply and not run.reply.calls]
-            yield asked
+            runs = self._found("asked", history.up_to(size - added).digests().messages)
+            runs = [run for run in runs if run.system == query.digests.system]
+            yield narrowed(runs, lambda run: not (run.reply and run.reply.calls))
 
-    def _parent_of(self, call: FinishedCall) -> _OpenRun | None:
-        prompts = prompts_in(call.conversation.opening)
-        parents = [run for run in self._recent() if run.delegated.intersection(prompts) and run.task not in prompts]
-        return max(parents, key=lambda run: run.scope == call.scope, default=None)
+    def _rewritten(self, query: Query, task: str) -> list[_OpenRun]:
+        """The agent trimmed or changed its history: the last reply is a run's last, and no other is foreign to it."""
+        history = query.history
+        replies = [value for role, value in zip(history.roles, history.identities, strict=True) if role == ASSISTANT]
+        runs = [run for run in self._found("reply", replies[-1]) if set(replies) <= set(run.identities)]
+        sent = {value for role, value in zip(history.roles, history.identities, strict=True) if role != SYSTEM}
+        first = next(value for role, value in zip(history.roles, history.identities, strict=True) if role != SYSTEM)
+        runs = [
+            run for run in runs if run.task == task or first in run.identities or shows_compaction(query) or run.scope
+        ]
+        return narrowed(runs, lambda run: run.task == task, lambda run: len(sent.intersection(run.identities)))
+
+    def _compacted(self, query: Query, task: str) -> list[_OpenRun]:
+        """The summary that a side call wrote now stands in the history, as a reply or inside a prompt."""
+        runs = self._found("summarised")
+        if not runs:
+            return runs
+        history = query.history
+        replies = [" ".join(reply.text.split()) for reply in history.messages(range(len(history.roles))[:8], ASSISTANT)]
+        text = " ".join(" ".join(message.text for message in query.opening).split())
+        runs = [
+            run
+            for run in runs
+            if any(
+                s in replies or (len(s) >= _SHORTEST_SUMMARY and s in text and s not in run.task) for s in run.summaries
+            )
+        ]
+        sent = set(history.identities)
+        return narrowed(runs, lambda run: len(sent.intersection(run.identities)))
+
+    def _parent_of(self, query: Query, child: _OpenRun) -> _OpenRun | None:
+        """The run that handed this prompt to a tool, or else the first one of the same session."""
+        task = self._task_text(query.opening)
+        parents = [run for prompt in ANY_AGENT.prompts_in(query.opening) for run in self._found("delegated", prompt)]
+        parents = [run for run in parents if run.task != task and run.owner == child.owner]
+        if not parents and child.scope and child.scope.startswith("session:"):
+            first = self._found("session", child.scope)[:1]
+            parents = [run for run in first if run.reply and (run.task != task or query.digests.reply_count)]
+        return max(reversed(parents), key=lambda run: run.scope == child.scope, default=None)
+
+    def _is_side_call(self, query: Query) -> bool:
+        prompts, is_opening = query.history.messages(query.history.tail(), USER), not query.digests.reply_count
+        if not prompts or (not is_opening and query.caller.is_output_by_its_start(prompts[-1])):
+            return query.declares_side_call
+        system, words = query.history.system_text() if is_opening else "", query.caller.prompts_in(prompts)
+        return query.declares_side_call or is_worded_as_side_call(
+            query.caller, system, words, is_opening, bool(query.tools)
+        )
+
+    # What is remembered of each run
+
+    def _advance(self, run: _OpenRun, turn: Turn, request: History) -> None:
+        self._runs.pop(run.id, None)
+        self._runs[run.id] = run
+        if len(self._runs) > _MOST_OPEN_RUNS:
+            self._file_under(self._runs.pop(next(iter(self._runs))), [])
+        if turn.ask and turn.ask.api == OTHER_API:
+            del self._runs[run.id]
+            return
+        if run.reply is None:
+            run.task = self._task_text(request.messages(request.opening()))
+        digests = request.digests()
+        if turn.side:
+            run.side_requests.add(digests.messages)
+            run.summaries += [" ".join(turn.text.split())] if turn.text.strip() else []
+            more = ("summarised",) if run.reply else ("waiting",)
+            self._file_under(run, list(dict.fromkeys([*run.keys, more])))
+            return
+        reply = turn.as_message()
+        lasting = [key for key in run.keys if key[0] in ("delegated", "session")]
+        if ("asked", digests.messages) in run.keys:  # the agent may go on from any reply to the same request
+            lasting = list(run.keys)
+        run.roles, run.identities = request.roles + b"a", array("q", [*request.identities, identity(reply)])
+        run.reply, run.system, run.summaries = reply, digests.system, []
+        keys: list[_Key] = [
+            ("asked", digests.messages),
+            ("answered", digests.extended(b"a", run.identities[-1:]).messages),
+            ("reply", run.identities[-1]),
+            *([("response", turn.response_id)] if turn.response_id else []),
+            *([("session", run.scope)] if run.scope else []),
+            *(("called", call.id) for call in reply.calls),
+            *(("delegated", prompt) for prompt in delegated_prompts(turn)),
+        ]
+        self._file_under(run, list(dict.fromkeys([*(key for key in lasting if key[0] != "response"), *keys])))
+
+    def _file_under(self, run: _OpenRun, keys: list[_Key]) -> None:
+        for key in set(run.keys).difference(keys):
+            self._by_key[key].remove(run)
+            if not self._by_key[key]:
+                del self._by_key[key]
+        for key in set(keys).difference(run.keys):
+            self._by_key[key].append(run)
+        run.keys = keys
+
+    def _found(self, *key: Hashable) -> list[_OpenRun]:
+        return self._by_key.get(key, [])
 
     def _recent(self) -> Iterator[_OpenRun]:
-        return islice(reversed(self._runs.values()), _RECENT_RUNS)
+        return islice(reversed(self._runs.values()), _MOST_SEARCHED)
+
+    def _task_text(self, opening: list[Message]) -> str:
+        return "\n".join(self._texts.prompts(opening, ANY_AGENT))
 
 
-def _quotes(prompt: str, summary: Message) -> bool:
-    words = " ".join(summary.text.split())
-    return len(words) >= _SHORTEST_SUMMARY and words in prompt
+def _digests_around_replies(history: History) -> tuple[list[int], list[int]]:
+    """For each reply, the digest of the messages before it, and of those with it."""
+    before, after, digest = [], [], 0
+    for role, value in zip(history.roles, history.identities, strict=True):
+        if role == ASSISTANT:
+            before.append(digest)
+        if role != SYSTEM:
+            digest = chained(digest, value)
+        if role == ASSISTANT:
+            after.append(digest)
+    return before, after
 
 
-def _belong(call: FinishedCall, marker: str | None, run: _OpenRun, task: str, side_prompt: str) -> bool:
-    """Whether a side call and a task are of one run."""
-    if call.scope and run.scope:
-        return call.scope == run.scope
-    return bool(call.instance or (marker and marker == run.marker) or (task and task in side_prompt))
+def _is_made_from(sent: Message, reply: Message) -> bool:
+    """Agents also wrap a reply in words of their own, or make up its calls' ids."""
+    quotes_it = bool(reply.text.strip()) and reply.text.strip() in sent.text and not sent.calls
+    refers_to_it = any(attachment.kind == "item_reference" for attachment in sent.attachments)
+    return (
+        quotes_it
+        or refers_to_it
+        or is_sent_back_as(sent, reply)
+        or identity(sent, unmasked) == identity(reply, unmasked)
+    )
+
+
+def _belong(run: _OpenRun, task: str, side_prompt: str) -> bool:
+    """Whether a side call and a task are of one run. The caller has checked that their pins and scopes agree."""
+    return bool(run.scope or run.owner[0] or (task and task in side_prompt))
+
+
+def _not_at_hand(position: int) -> Message:
+    raise LookupError("a message that the file already holds is never written again")

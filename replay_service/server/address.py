@@ -10,19 +10,21 @@ from starlette.types import Scope
 from replay_service.dialects import DIALECTS
 from replay_service.dialects.base import Dialect
 
-_ADDRESS = re.compile(r"(?:/runs/([^/]+))?(?:/instances/([^/]+))?(?:/attempts/([^/]+))?((?:/v1)*)(/.*|)", re.DOTALL)
-_BY_ROUTE = {dialect.route: dialect for dialect in DIALECTS}
-_BY_COUNTING_ROUTE = {dialect.counter.route: dialect for dialect in DIALECTS if dialect.counter}
+_ADDRESS = re.compile(
+    r"(?:/runs/([^/]+))?(?:/instances/([^/]+))?(?:/attempts/([^/]+))?(/v1(?:alpha|beta)?\d*)*(/.*|)", re.DOTALL
+)
 
 
 class Address(NamedTuple):
     run: str | None = None
     instance: str | None = None
     attempt: str | None = None
-    versioned: bool = False  # the path had `/v1`
+    version: str = ""  # such as `/v1`
     route: str = "/*"  # the rest, still percent-encoded
     dialect: Dialect | None = None  # where the route is a model call's
     counting: Dialect | None = None  # where the route counts a request's tokens
+    model: str | None = None  # this and the action, where the route has them
+    action: str | None = None
 
 
 def address_of(scope: Scope) -> Address:
@@ -40,12 +42,18 @@ def _parsed(raw_path: bytes, mount_depth: int) -> Address:
         return Address()
     run, instance, attempt = (value and unquote(value) for value in found.group(1, 2, 3))
     route = "/" + found[5].strip("/")
+    calls = [(dialect, dialect.route.fullmatch(route)) for dialect in DIALECTS]
+    counts = [(dialect, dialect.counter.route.fullmatch(route)) for dialect in DIALECTS if dialect.counter]
+    dialect, counting = (next((dialect for dialect, match in tried if match), None) for tried in (calls, counts))
+    named = next((match.groupdict() for _, match in [*calls, *counts] if match), {})
     return Address(
         run=run,
         instance=instance,
         attempt=attempt,
-        versioned=bool(found[4]),
+        version=found[4] or "",
         route=route,
-        dialect=_BY_ROUTE.get(route),
-        counting=_BY_COUNTING_ROUTE.get(route),
+        dialect=dialect,
+        counting=counting,
+        model=named.get("model") and unquote(named["model"]),
+        action=named.get("action"),
     )

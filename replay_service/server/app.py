@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from replay_service import jsontext
 from replay_service.dialects import DIALECTS
 from replay_service.errors import UserError
 from replay_service.pacing.scheduler import LoopClock
@@ -92,7 +94,9 @@ def _add_apis(app: FastAPI, handler: CallHandler) -> None:
         return _Deferred(handler)
 
     def add(method: str, path: str, name: str, summary: str) -> None:
-        schema = _CALL_SCHEMA if method == "POST" else None
+        schema = dict(_CALL_SCHEMA) if method == "POST" else {"parameters": []}
+        in_path = [{"name": name, "in": "path", "required": True} for name in re.findall(r"{(\w+)}", path)]
+        schema["parameters"] = [*({**p, "schema": {"type": "string"}} for p in in_path), *schema["parameters"]]
         app.add_api_route(
             path, endpoint, methods=[method], name=name, summary=summary, tags=["model"], openapi_extra=schema
         )
@@ -101,10 +105,12 @@ def _add_apis(app: FastAPI, handler: CallHandler) -> None:
         route.app = handler  # there are no parameters to resolve, and that would cost as much as matching
 
     for dialect in DIALECTS:
-        add("POST", f"/v1{dialect.route}", dialect.name, dialect.title)
+        for path in (dialect.path, *dialect.other_paths):
+            add("POST", path, dialect.name, dialect.title)
         if dialect.counter:
-            add("POST", f"/v1{dialect.counter.route}", f"{dialect.name}_tokens", f"{dialect.title}: count tokens")
+            add("POST", dialect.counter.path, f"{dialect.name}_tokens", f"{dialect.title}: count tokens")
     add("GET", "/v1/models", "models", "The recorded models")
+    add("GET", "/v1/models/{model}", "model", "One model, of any name")
     # The same routes under their prefixes, and whatever else the proxy relays.
     app.router.default = handler
     app.add_exception_handler(405, wrong_method)
@@ -117,6 +123,10 @@ def _add_pages(app: FastAPI, worker: Worker) -> None:
     @app.head("/", include_in_schema=False)
     async def status() -> Response:
         return HTMLResponse(await asyncio.to_thread(status_page.render, service))
+
+    @app.get("/incidents", summary="The latest misses, divergences and drift, newest first", tags=["service"])
+    async def incidents() -> Response:
+        return Response(jsontext.dumps_struct(service.incidents.latest()), media_type="application/json")
 
     @app.get("/healthz", summary="Liveness", tags=["service"], response_class=PlainTextResponse)
     @app.head("/healthz", include_in_schema=False)

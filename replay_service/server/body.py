@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Mapping
 
+import zstandard
 from starlette.types import Receive
 
 from replay_service.dialects.base import InvalidRequest
@@ -21,13 +22,13 @@ async def read_body(headers: Mapping[str, str], transport: Transport, receive: R
     if int(headers.get("content-length", 0)) > limit:
         raise _too_large(limit)
     encoding = headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "x-gzip", "deflate"):
-        raise InvalidRequest("the only content encodings read here are gzip and deflate", 415)
+    if encoding not in ("identity", "gzip", "x-gzip", "deflate", "zstd"):
+        raise InvalidRequest("the only content encodings read here are gzip, deflate and zstd", 415)
     if encoding == "identity" and (whole := transport.take_whole_body()) is not None:
         if len(whole) > limit:
             raise _too_large(limit)
         return whole
-    inflater = None if encoding == "identity" else _Inflater(limit)
+    inflater = None if encoding in ("identity", "zstd") else _Inflater(limit)
     chunks, size, more = [], 0, True
     while more:
         message = await receive()
@@ -38,11 +39,26 @@ async def read_body(headers: Mapping[str, str], transport: Transport, receive: R
         if size > limit:
             raise _too_large(limit)
         chunks.append(await inflater.feed(chunk, more) if inflater else chunk)
-    return b"".join(chunks)
+    body = b"".join(chunks)
+    return await asyncio.to_thread(_from_zstd, body, limit) if encoding == "zstd" else body
 
 
 def _too_large(limit: int) -> InvalidRequest:
     return InvalidRequest(f"the body is larger than {limit} bytes, the limit that --max-body-bytes sets", 413)
+
+
+def _from_zstd(data: bytes, limit: int) -> bytes:
+    try:
+        with zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True) as reader:
+            pieces, size = [], 0
+            while size <= limit and (piece := reader.read(_INFLATE_STEP)):
+                pieces.append(piece)
+                size += len(piece)
+    except zstandard.ZstdError as error:
+        raise InvalidRequest(f"the body cannot be inflated: {error}") from None
+    if size > limit:
+        raise _too_large(limit)
+    return b"".join(pieces)
 
 
 class _Inflater:

@@ -1,18 +1,21 @@
 """Takes each request of a model API to the replayer or the proxy, and refuses what neither can answer."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from replay_service import jsontext
-from replay_service.dialects import DIALECTS
+from replay_service.dialects import DIALECTS, other_routes
 from replay_service.dialects.base import InvalidRequest
 from replay_service.server.body import ClientGone
 from replay_service.server.exchange import NO_RETRY, Exchange
+from replay_service.server.replay import Replayer
 from replay_service.server.service import Worker
 from replay_service.server.transport import SCOPE_KEY, AsgiTransport
 
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 
 _INVALID_CODES = {401: "invalid_api_key", 413: "request_too_large", 415: "unsupported_encoding"}
 _FORWARDED = [(b"x-replay-outcome", b"forwarded")]
+_MODELS = re.compile(r"(?:/openai(?:/v1)?)?/models(?:/(.+))?")
 _USE_HTTP = 426, "websocket_unsupported", "use HTTP"
 
 
@@ -71,29 +75,41 @@ class CallHandler:
         await exchange.fail(error.status, _INVALID_CODES.get(error.status, "invalid_request"), str(error), headers)
 
     async def _answer_other(self, exchange: Exchange) -> None:
-        replayer, address, method = self._worker.replayer, exchange.address, exchange.scope["method"]
+        replayer, address = self._worker.replayer, exchange.address
         if exchange.headers.get("upgrade", "").lower() == "websocket":
             await exchange.fail(*_USE_HTTP, [NO_RETRY, (b"connection", b"close")])  # the parser has stopped
         elif self._worker.proxy and not replayer:
             await self._relay(exchange, self._worker.proxy)
-        elif replayer and method == "POST" and address.counting and address.counting.counter:
-            await exchange.respond(200, address.counting.counter.render(await replayer.count_tokens(exchange)))
-        elif (method, address.route) == ("GET", "/models"):
-            await exchange.respond(200, self._models())
         elif address.dialect:
             await exchange.fail(405, "method_not_allowed", "use POST", [NO_RETRY, (b"allow", b"POST")])
+        elif replayer and not other_routes.is_telemetry(address.route):
+            await self._replay_other(exchange, replayer)
         else:
-            await exchange.fail(404, "unknown_route", f"there is no route {method} {exchange.scope['path'][:200]}")
+            await _refuse_route(exchange)
+
+    async def _replay_other(self, exchange: Exchange, replayer: Replayer) -> None:
+        """As it was recorded. Without a recording, we can still count tokens and list models ourselves."""
+        address, body = exchange.address, await exchange.body(self._service.settings.max_body_bytes)
+        if _is_other_call(exchange):
+            await replayer.answer(exchange, body)
+        elif await replayer.answer_if_recorded(exchange, body):
+            pass
+        elif exchange.scope["method"] == "POST" and address.counting and address.counting.counter:
+            await exchange.respond(200, address.counting.counter.render(await replayer.count_tokens(exchange, body)))
+        elif exchange.scope["method"] == "GET" and (found := _MODELS.fullmatch(address.route)):
+            await exchange.respond(200, jsontext.dumps(_model(unquote(found[1])) if found[1] else self._models()))
+        else:
+            await _refuse_route(exchange)
 
     async def _relay(self, exchange: Exchange, proxy: "Proxy") -> None:
-        metrics, dialect = self._service.metrics, exchange.address.dialect
+        metrics = self._service.metrics
         exchange.pin()  # a bad one is refused before the upstream is paid
         body = await exchange.body(self._service.settings.max_body_bytes)
-        if dialect is None:
+        if not (exchange.is_model_call or _is_other_call(exchange)):
             await proxy.relay(exchange, body)
             return
         arrival = time.monotonic()
-        metrics.count("requests", dialect.name, "forwarded")
+        metrics.count("requests", exchange.api, "forwarded")
         metrics.add_streams(1)
         try:
             await proxy.relay(exchange, body, _FORWARDED)
@@ -101,15 +117,27 @@ class CallHandler:
             metrics.add_streams(-1)
             metrics.observe("request_duration_seconds", time.monotonic() - arrival)
 
-    def _models(self) -> bytes:
-        """One list with the fields that each vendor's SDK needs."""
+    def _models(self) -> dict[str, object]:
         names = list(self._service.library.models if self._service.library else ()) or ["replay"]
-        models = [
-            {k: v for dialect in DIALECTS for k, v in dialect.vendor.model_fields(name).items()} for name in names
-        ]
-        return jsontext.dumps(
-            {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": names[-1]}
-        )
+        listed = {dialect.vendor.model_list_field: list(map(_model, names)) for dialect in DIALECTS}
+        return {"object": "list", **listed, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+
+
+def _model(name: str) -> dict[str, object]:
+    """With the fields that each vendor's SDK needs."""
+    return {field: value for dialect in DIALECTS for field, value in dialect.vendor.model_fields(name).items()}
+
+
+def _is_other_call(exchange: Exchange) -> bool:
+    """Whether it is a call on a route that we do not know, and that only a recording or the upstream can answer."""
+    return (
+        other_routes.needs_recording(exchange.scope["method"], exchange.address.route) and not exchange.address.counting
+    )
+
+
+async def _refuse_route(exchange: Exchange) -> None:
+    route = f"{exchange.scope['method']} {exchange.scope['path'][:200]}"
+    await exchange.fail(404, "unknown_route", f"there is no route {route}")
 
 
 async def _decline(socket: WebSocket) -> None:

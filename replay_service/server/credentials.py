@@ -4,12 +4,14 @@ import base64
 import binascii
 import hmac
 from collections.abc import Collection
+from urllib.parse import parse_qsl
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from replay_service.dialects import DIALECTS
 
 KEY_HEADERS = frozenset({b"authorization", *(dialect.vendor.key_header.encode() for dialect in DIALECTS)})
+KEY_PARAMETERS = frozenset(filter(None, (dialect.vendor.key_parameter for dialect in DIALECTS)))
 
 
 def carries(name: bytes, value: bytes, key: str) -> bool:
@@ -37,5 +39,11 @@ class RequireKey:
 
     def _admits(self, scope: Scope) -> bool:
         if scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths:
+            return True
+        in_query = parse_qsl(scope["query_string"].decode("latin-1"))
+        if any(
+            name in KEY_PARAMETERS and hmac.compare_digest(value.encode(), self._key.encode())
+            for name, value in in_query
+        ):
             return True
         return any(carries(name, value, self._key) for name, value in scope["headers"] if name in KEY_HEADERS)

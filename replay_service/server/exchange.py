@@ -7,12 +7,13 @@ from urllib.parse import quote, unquote_to_bytes
 from starlette.types import Receive, Scope
 
 from replay_service.dialects import DIALECTS
-from replay_service.dialects.base import Dialect, InvalidRequest
+from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest
 from replay_service.matching.outcome import Pin
 from replay_service.recorder.calls import ObservedRequest
 from replay_service.server.address import address_of
 from replay_service.server.body import read_body
 from replay_service.server.transport import Headers, Transport
+from replay_service.trajectory import OTHER_API
 
 JSON = (b"content-type", b"application/json")
 NO_RETRY = (b"x-should-retry", b"false")
@@ -37,11 +38,14 @@ class Exchange:
         return self.address.dialect is not None and self.scope.get("method") == "POST"
 
     @property
+    def api(self) -> str:
+        """Its label in the metrics."""
+        return self.dialect.name if self.is_model_call else OTHER_API
+
+    @property
     def dialect(self) -> Dialect:
         """The API in whose shape this request is answered."""
-        hinted = (
-            d for d in DIALECTS if d.vendor.telltale_header in self.headers or self.address.route.startswith(d.route)
-        )
+        hinted = (dialect for dialect in DIALECTS if dialect.vendor.telltale_header in self.headers)
         return self.address.dialect or self.address.counting or next(hinted, DIALECTS[0])
 
     def pin(self) -> Pin:
@@ -56,8 +60,16 @@ class Exchange:
         return await read_body(self.headers, self.transport, self._receive, limit)
 
     def observed(self, body: bytes) -> ObservedRequest:
-        query = self.scope["query_string"]
-        return ObservedRequest(dialect=self.dialect, headers=self.headers, query=query, pin=self.pin(), body=body)
+        address = self.address
+        return ObservedRequest(
+            method=self.scope["method"],
+            route=address.route,
+            url=CallUrl(address.model, address.action, self.scope["query_string"]),
+            dialect=address.dialect if self.is_model_call else None,
+            headers=self.headers,
+            pin=self.pin(),
+            body=body,
+        )
 
     async def respond(self, status: int, body: bytes, headers: Headers = ()) -> None:
         await self.transport.respond(status, [JSON, *headers], body)

@@ -1,4 +1,4 @@
-"""The latest misses and divergences of all workers, for the status page."""
+"""The latest misses, divergences and drift of all workers, for the status page and the fixture."""
 
 import mmap
 
@@ -7,8 +7,8 @@ import msgspec
 from replay_service.jsontext import without_surrogates
 
 KEPT = 20
-_SLOT_BYTES = 2048
-_LONGEST_TEXT = 140  # characters; three of these fit a slot in any script
+_SLOT_BYTES = 8192
+_LONGEST = {"instance": 140, "run": 140, "cause": 300, "difference": 1200}  # characters: they fit a slot in any script
 
 
 class RecentIncident(msgspec.Struct):
@@ -19,6 +19,7 @@ class RecentIncident(msgspec.Struct):
     instance: str
     run: str
     cause: str
+    difference: str
 
 
 class Incidents:
@@ -33,9 +34,7 @@ class Incidents:
         self._first_slot = worker * KEPT
 
     def add(self, incident: RecentIncident) -> None:
-        texts = {
-            name: without_surrogates(getattr(incident, name)[:_LONGEST_TEXT]) for name in ("instance", "run", "cause")
-        }
+        texts = {name: without_surrogates(getattr(incident, name)[:most]) for name, most in _LONGEST.items()}
         data = msgspec.msgpack.encode(msgspec.structs.replace(incident, **texts))
         start = (self._first_slot + self._written % KEPT) * _SLOT_BYTES
         self._slots[start : start + 2 + len(data)] = len(data).to_bytes(2) + data

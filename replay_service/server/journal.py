@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import queue
+import re
 import socket
 import threading
 import uuid
@@ -13,9 +14,11 @@ from pathlib import Path
 from replay_service import jsontext
 from replay_service.errors import UserError
 from replay_service.files import journal
+from replay_service.library.cues import Kind
 from replay_service.matching.outcome import Outcome
 from replay_service.matching.status import Comparison
-from replay_service.recorder.secrets import scrubbed
+from replay_service.recorder.redaction import pattern_for, redacted
+from replay_service.trajectory import OTHER_API
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +38,11 @@ def check_folder(folder: Path) -> None:
 
 
 def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: list[str]) -> journal.JournalCall:
-    entry, cue = outcome.recording.entry if outcome.recording else None, outcome.cue
-    commands = cue.last_reply.text if cue and cue.last_reply else ""
+    entry, cue, pattern = outcome.recording, outcome.cue, pattern_for(secrets)
     return journal.JournalCall(
         run=run and run[:_LONGEST_NAME],
         instance=outcome.key,
-        attempt=entry.attempt if entry else None,
+        attempt=entry.attempt if entry and entry.attempt >= 0 else None,
         turn=outcome.turn,
         api=api,
         outcome=outcome.name,
@@ -48,18 +50,19 @@ def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secre
         cause=outcome.cause or None,
         recording=entry.id if entry else None,
         recorded_turns=entry.turns if entry else None,
-        side=bool((entry and entry.is_sub_agent) or (cue and cue.turn and cue.turn.side)),
+        side=api == OTHER_API or bool((entry and entry.is_sub_agent) or (cue and cue.kind & Kind.SIDE)),
         started=started,
-        results=[_tool_result(result, commands, secrets) for result in outcome.results],
+        results=[_tool_result(result, pattern) for result in outcome.results()],
+        drift=list(outcome.drift),
     )
 
 
-def _tool_result(result: Comparison, reply_text: str, secrets: list[str]) -> journal.ToolResult:
+def _tool_result(result: Comparison, secrets: re.Pattern[str]) -> journal.ToolResult:
     then, now = (None if status is None else str(status) for status in (result.recorded_status, result.observed_status))
     entry = journal.ToolResult(result.call.name if result.call else None, then, now, result.diverged)
     if result.diverged or result.recorded.text not in ("", result.observed.text):
-        command = result.call.arguments if result.call else reply_text
-        command, recorded, observed = scrubbed([command, result.recorded.text, result.observed.text], secrets)
+        command = result.call.arguments if result.call else result.reply_text
+        command, recorded, observed = redacted([command, result.recorded.text, result.observed.text], secrets)
         entry.command = _excerpt(command, 0 if result.call else len(command) - _EXCERPT_CHARACTERS)
         start = _first_difference(recorded, observed) - _EXCERPT_CHARACTERS // 4
         entry.recorded, entry.observed = _excerpt(recorded, start), _excerpt(observed, start)

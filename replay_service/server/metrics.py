@@ -14,20 +14,23 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from replay_service.dialects import DIALECTS
-from replay_service.matching.outcome import DivergenceKind, MissReason
+from replay_service.matching.outcome import DivergenceKind, DriftKind, MissReason
+from replay_service.trajectory import OTHER_API
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-OUTCOMES = ("hit", "shifted", "diverged", "miss", "forwarded", "fault", "invalid")
-_APIS = [dialect.name for dialect in DIALECTS]
+OUTCOMES = ("hit", "shifted", "diverged", "miss", "refused", "forwarded", "fault", "invalid")
+_APIS = [*(dialect.name for dialect in DIALECTS), OTHER_API]
 
 # name: (help, {label: values})
 _COUNTERS: dict[str, tuple[str, dict[str, Sequence[str]]]] = {
     "requests": ("Model calls, by API and outcome.", {"api": _APIS, "outcome": OUTCOMES}),
     "misses": ("Calls that no recorded turn answers.", {"reason": get_args(MissReason)}),
     "divergences": ("Calls whose history differs from the recording.", {"kind": get_args(DivergenceKind)}),
+    "drift": ("Calls that differ from the recording in what does not change the turn.", {"kind": get_args(DriftKind)}),
     "tokens": ("Tokens in the replayed replies that went out whole.", {}),
     "journal_dropped": ("Calls left out of the journal because its disk fell behind or was full.", {}),
-    "record_failures": ("Finished calls that could not be added to the recording.", {}),
+    "record_failures": ("Calls that could not be added to the recording.", {}),
+    "upstream_errors": ("Errors of the upstream that a retry may cure. They are relayed, and not recorded.", {}),
 }
 _HISTOGRAMS = {
     "request_duration_seconds": (

@@ -6,14 +6,9 @@ from typing import NamedTuple
 
 from replay_service.pacing.scheduler import Clock, Playback, Scheduler
 from replay_service.pacing.script import Script
-from replay_service.server.exchange import JSON
 from replay_service.server.transport import Headers, Transport, Write
 
-_EVENT_STREAM = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
-)
+_UNBUFFERED = (b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")  # or nginx would hold tokens back
 
 
 class Delivery(NamedTuple):
@@ -26,11 +21,11 @@ class Player:
         self._clock = clock
         self._thread = threading.local()
 
-    async def send(
-        self, transport: Transport, script: Script, arrival: float, stream: bool, headers: Headers
-    ) -> Delivery:
+    async def send(self, transport: Transport, script: Script, arrival: float, headers: Headers) -> Delivery:
         """A script that ends before its body does is cut there."""
-        whole, headers = script.ends[-1] == len(script.body), [*(_EVENT_STREAM if stream else [JSON]), *headers]
+        whole, stream = script.ends[-1] == len(script.body), script.streamed
+        content_type = b"content-type", " ".join(script.content_type.split()).encode("ascii", "replace")
+        headers = [content_type, *(_UNBUFFERED if stream else ()), *headers]
         if stream and (script.due[-1] or not whole):
             return await self._stream(transport, script, arrival, headers)
         if script.due[-1] and not (await self._play(transport, script, arrival, lambda data: None)).completed:
@@ -42,7 +37,7 @@ class Player:
         if stream:
             await transport.respond_with_events(headers, script.body)
         else:
-            await transport.respond(200, headers, script.body)
+            await transport.respond(script.status, headers, script.body)
         return Delivery(not transport.lost, max(lag, 0.0))
 
     async def _stream(self, transport: Transport, script: Script, arrival: float, headers: Headers) -> Delivery:
@@ -55,7 +50,7 @@ class Player:
             if not delivery.completed:
                 transport.cut()
 
-        await transport.stream(200, [*headers, self._server_timing(arrival)], produce)
+        await transport.stream(script.status, [*headers, self._server_timing(arrival)], produce)
         return delivery
 
     async def _play(self, transport: Transport, script: Script, arrival: float, write: Write) -> Delivery:

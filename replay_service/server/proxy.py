@@ -1,153 +1,172 @@
-"""Relays a call to the upstream as its bytes come, and reads a copy for the recorder."""
+"""Relays a call to the upstream as its bytes come, and has the recorder read along."""
 
 import asyncio
 import logging
 import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import httpx
-import msgspec
-from msgspec.structs import replace
 
-from replay_service import jsontext
-from replay_service.dialects.base import Dialect, InvalidRequest
-from replay_service.dialects.sse import EventReader
+from replay_service.dialects import other_routes
 from replay_service.pacing.scheduler import Clock
-from replay_service.recorder.calls import Recorder, RecordingFailed
+from replay_service.recorder.calls import ObservedRequest, Recorder, RecordingFailed
+from replay_service.recorder.replies import NoTurn, ReplyReader
 from replay_service.server.exchange import Exchange
 from replay_service.server.transport import Headers, Write
 from replay_service.server.upstream import HOP_BY_HOP, Upstream
-from replay_service.trajectory import Timing, Turn
+from replay_service.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_UNREADABLE = (InvalidRequest, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _SET_BY_US = HOP_BY_HOP | {b"date"}
 _CLOSING_EVENTS_SECONDS = 10.0  # waited for the usage of a finished reply whose client has left
+_TRAILING_EVENTS_SECONDS = 0.25  # for which a closing event is held back, in case that others follow it
+_NOT_RECORDED = ("HEAD", "OPTIONS")
 
 
 class _Tap:
-    """Reads along with one reply, and records it once it is whole."""
+    """Reads along with one reply, and has it recorded or reported, once."""
 
-    def __init__(self, recorder: Recorder, clock: Clock, exchange: Exchange, dialect: Dialect, body: bytes) -> None:
-        self._recorder, self._clock, self._exchange, self._dialect, self._body = (
-            recorder,
-            clock,
-            exchange,
-            dialect,
-            body,
-        )
-        self._started, self._started_unix = clock.now(), time.time()
-        self._first_token: float | None = None
-        self._events = EventReader()
-        self._assembler = dialect.assembler()
-        self._over = False
+    def __init__(self, recorder: Recorder, observed: ObservedRequest, reader: ReplyReader) -> None:
+        self._recorder, self._observed, self.reader = recorder, observed, reader
+        self.is_over = False
 
-    def feed(self, chunk: bytes) -> None:
-        try:
-            for data in () if self._over else self._events.feed(chunk):
-                self._assembler.feed(data)
-        except _UNREADABLE as error:
-            self._give_up(error)
-        if self._first_token is None and self._assembler.token_events:
-            self._first_token = self._clock.now() - self._started
-        if self._assembler.ended:
-            self.finish()
+    def finish(self) -> None:
+        """Raises RecordingFailed."""
+        if not self.is_over:
+            try:
+                turn = self.reader.turn()
+            except NoTurn as reason:
+                self.give_up(reason)
+                return
+            self.is_over = True
+            self._recorder.add(self._observed, turn)
 
-    def has_whole_reply(self) -> bool:
-        try:
-            return not self._over and self._assembler.turn() is not None
-        except _UNREADABLE:
-            return False
-
-    def finish(self, unstreamed: bytes | None = None) -> None:
-        if self._over:
-            return
-        try:
-            turn = self._dialect.read_reply(jsontext.loads(unstreamed)) if unstreamed else self._assembler.turn()
-            turn = turn and msgspec.convert(msgspec.to_builtins(turn), Turn)  # one wrong type would spoil the file
-        except _UNREADABLE as error:
-            self._give_up(error)
-            return
-        self._over = True
-        if turn:
-            first_token = None if self._first_token is None else round(self._first_token, 4)
-            timing = Timing(round(self._started_unix, 4), first_token, round(self._clock.now() - self._started, 4))
-            self._recorder.add(self._exchange.observed(self._body), replace(turn, timing=timing))
-
-    def _give_up(self, error: Exception) -> None:
-        self._over = True
-        self._recorder.report_unreadable("reply", error)
+    def give_up(self, reason: NoTurn) -> None:
+        if not self.is_over:
+            self.is_over = True
+            self._recorder.report(reason)
 
 
 class Proxy:
-    def __init__(self, upstream: Upstream, recorder: Recorder | None, clock: Clock) -> None:
+    def __init__(self, upstream: Upstream, recorder: Recorder | None, clock: Clock, settings: Settings) -> None:
         self.upstream = upstream
-        self._recorder = recorder
-        self._clock = clock
+        self._recorder, self._clock, self._settings = recorder, clock, settings
 
     async def relay(self, exchange: Exchange, body: bytes, headers: Headers = ()) -> bool:
         """Whether the whole reply went through."""
-        dialect, transport, tap = exchange.address.dialect, exchange.transport, None
-        if self._recorder and dialect and exchange.scope["method"] == "POST":
-            tap = _Tap(self._recorder, self._clock, exchange, dialect, body)
+        transport, tap = exchange.transport, self._tap(exchange, body)
         if transport.lost:
             return False
         try:
             async with asyncio.timeout(None) as deadline:
-                transport.on_hang_up(
-                    lambda: deadline.reschedule(
-                        asyncio.get_running_loop().time()
-                        + (_CLOSING_EVENTS_SECONDS if tap and tap.has_whole_reply() else 0)
-                    )
-                )
+
+                def stop_soon() -> None:
+                    patience = _CLOSING_EVENTS_SECONDS if tap and not tap.is_over and tap.reader.is_whole() else 0
+                    deadline.reschedule(asyncio.get_running_loop().time() + patience)
+
+                transport.on_hang_up(stop_soon)
                 try:
                     await self._relay(exchange, body, headers, tap)
                 finally:
                     transport.on_hang_up(None)
         except TimeoutError:
             transport.cut()
-            return False
+            _salvage(tap, NoTurn("the client left before its reply was whole"))
         except RecordingFailed as error:
             await _break_off(exchange, 507, "recording_failed", str(error))
-            return False
         except (httpx.TransportError, httpx.DecodingError) as error:
             cause = type(error).__name__ if isinstance(error, httpx.LocalProtocolError) else f"{error!r}"
             log.warning("the upstream failed", extra={"fields": {"cause": cause}})
-            await _break_off(exchange, 502, "upstream_failed", f"the upstream failed: {cause}")
-            return False
-        return True
+            _salvage(tap, NoTurn("the upstream failed", is_upstream_error=not transport.response_started))
+            advice = (
+                "Check --upstream-proxy" if self._settings.upstream_proxy else "Behind a proxy, give --upstream-proxy"
+            )
+            await _break_off(exchange, 502, "upstream_failed", f"the upstream failed: {cause}. {advice}")
+        else:
+            return True
+        return False
+
+    def _tap(self, exchange: Exchange, body: bytes) -> _Tap | None:
+        is_call = exchange.scope["method"] not in _NOT_RECORDED and not other_routes.is_telemetry(
+            exchange.address.route
+        )
+        if self._recorder is None or not (is_call or exchange.is_model_call):
+            return None
+        observed = exchange.observed(body)
+        reader = ReplyReader(observed.dialect, self._clock.now, time.time(), 4 * self._settings.max_body_bytes)
+        return _Tap(self._recorder, observed, reader)
 
     async def _relay(self, exchange: Exchange, body: bytes, own_headers: Headers, tap: _Tap | None) -> None:
         async with self.upstream.send(exchange, body) as response:
             names = ((name.lower(), value) for name, value in response.headers.raw)
-            headers = [
-                (name, value) for name, value in names if name not in _SET_BY_US and not name.startswith(b"x-replay-")
-            ]
+            headers = [(n, value) for n, value in names if n not in _SET_BY_US and not n.startswith(b"x-replay-")]
             headers += own_headers
-            tap = tap if response.status_code == 200 else None
-            if tap and "event-stream" not in response.headers.get("content-type", ""):
-                whole = await response.aread()
-                if whole.lstrip().startswith((b"data:", b"event:")):  # a stream under the wrong content type
-                    tap.feed(whole)
-                    tap.finish()
-                else:
-                    tap.finish(whole)
-                await exchange.transport.respond(200, headers, whole)
-                return
-            if response.status_code in (204, 304) or exchange.scope["method"] == "HEAD":
-                await exchange.transport.respond(response.status_code, headers, b"")
-                return
-
-            async def produce(write: Write) -> None:
-                async for chunk in response.aiter_bytes():
-                    if tap:
-                        tap.feed(chunk)  # first: the call is in the file before the client sees its end
-                    write(chunk)
+            status, content_type = response.status_code, response.headers.get("content-type", "")
+            if status == 404 and exchange.scope["method"] == "GET":
+                tap = None  # an agent's probe, or a browser's: `serve` answers it in the same way
+            if tap:
+                tap.reader.start(status, content_type)
+            chunks = response.aiter_bytes()
+            first = b"" if "event-stream" in content_type else await anext(chunks, b"")
+            # A stream, or white space that keeps the connection alive, is passed on as it comes.
+            is_one_document = first.lstrip().startswith(b"{") and content_type.startswith("application/json")
+            if is_one_document or status in (204, 304) or exchange.scope["method"] == "HEAD":
+                whole = first + b"".join([chunk async for chunk in chunks])
                 if tap:
-                    tap.feed(b"\n\n")
+                    tap.reader.feed(whole)
                     tap.finish()
+                await exchange.transport.respond(status, headers, whole)
+            else:
+                await exchange.transport.stream(status, headers, lambda write: _pass_on(first, chunks, tap, write))
 
-            await exchange.transport.stream(response.status_code, headers, produce)
+
+async def _pass_on(first: bytes, chunks: AsyncIterator[bytes], tap: _Tap | None, write: Write) -> None:
+    """The call is in the file before the client sees its end."""
+    chunk: bytes | None = first
+    while chunk is not None:
+        if tap and not tap.is_over:
+            tap.reader.feed(chunk)
+            if tap.reader.has_ended:
+                await _finish_with_trailing(chunk, chunks, tap, write)
+                chunk = b""
+        if chunk:
+            write(chunk)
+        chunk = await anext(chunks, None)
+    if tap:
+        tap.finish()
+
+
+async def _finish_with_trailing(closing: bytes, chunks: AsyncIterator[bytes], tap: _Tap, write: Write) -> None:
+    """Some gateways send `[DONE]` after an API's own closing event."""
+
+    async def read_on() -> None:
+        nonlocal closing
+        async for chunk in chunks:
+            if tap.is_over:
+                write(chunk)
+            else:
+                tap.reader.feed(chunk)
+                closing += chunk
+
+    reading = asyncio.ensure_future(read_on())
+    try:
+        await asyncio.wait([reading], timeout=_TRAILING_EVENTS_SECONDS)
+        tap.finish()
+        write(closing)
+        await reading
+    finally:
+        reading.cancel()
+
+
+def _salvage(tap: _Tap | None, reason: NoTurn) -> None:
+    """A reply that lacks only its closing events is still recorded."""
+    if tap and tap.reader.is_whole():
+        with suppress(RecordingFailed):  # it is logged and counted, and nobody is left to tell
+            tap.finish()
+    elif tap:
+        tap.give_up(reason)
 
 
 async def _break_off(exchange: Exchange, status: int, code: str, message: str) -> None:

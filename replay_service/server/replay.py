@@ -1,37 +1,38 @@
-"""Answers a model call: match it, apply the policies, account for it, send the reply."""
+"""Answers a call: match it, apply the policies, account for it, send the reply."""
 
 import asyncio
-import logging
+import dataclasses
 import time
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from replay_service.agents import declares_side_call
-from replay_service.dialects.base import Dialect, InvalidRequest, Reply, Request, Split
+from replay_service.dialects.base import Dialect, InvalidRequest, Reply, Request
+from replay_service.dialects.rendering import Form, choices_in, sends_wire, texts_of, why_unsupported
 from replay_service.files.journal import JournalCall
+from replay_service.library.cues import Cue
 from replay_service.library.index import Library
 from replay_service.matching.matcher import Matcher
-from replay_service.matching.outcome import Outcome, Pin
-from replay_service.pacing.cache import ScriptCache, render, texts_of
+from replay_service.matching.outcome import Outcome
+from replay_service.matching.query import Query
+from replay_service.pacing.cache import ScriptCache, script_for
 from replay_service.pacing.scheduler import Clock
 from replay_service.pacing.script import Pace, Script
-from replay_service.recorder.calls import Recorder, RecordingFailed
-from replay_service.recorder.secrets import secrets_of
+from replay_service.recorder.calls import ObservedRequest, RecordingFailed
+from replay_service.recorder.redaction import pattern_for, redacted_body
+from replay_service.recorder.secrets import configured_secrets, holds_any, secrets_of
 from replay_service.server.exchange import NO_RETRY, Exchange, header_value
 from replay_service.server.faults import Faults
-from replay_service.server.incidents import Incidents, RecentIncident
 from replay_service.server.journal import Journal, entry_for
-from replay_service.server.metrics import Metrics
 from replay_service.server.player import Delivery, Player
-from replay_service.settings import DivergencePolicy, FaultKind, Settings
-from replay_service.trajectory import Turn
+from replay_service.server.reporter import Reporter
+from replay_service.settings import DivergencePolicy, FaultKind
+from replay_service.trajectory import OTHER_API, Turn
 
 if TYPE_CHECKING:
     from replay_service.server.proxy import Proxy
-
-log = logging.getLogger(__name__)
+    from replay_service.server.service import Service
 
 _LARGE_BODY_BYTES = 1 << 20  # read in a thread, so that other streams' tokens go out meanwhile
 _LONGEST_MODEL = 500  # every event repeats it
@@ -43,45 +44,38 @@ class _Plan(Struct):
     """What to send. It holds nothing of the request, unless that is to be forwarded."""
 
     headers: list[tuple[bytes, bytes]]
-    entry: JournalCall | None
+    entry: JournalCall | None = None
     script: Script | None = None
-    stream: bool = False
     error: tuple[int, str, str] | None = None
     forwarded_body: bytes = b""
+    dealt: Cue | None = None  # to be dealt again if the reply does not arrive
 
 
 class Replayer:
     def __init__(
-        self,
-        settings: Settings,
-        library: Library,
-        split: Split,
-        clock: Clock,
-        metrics: Metrics,
-        incidents: Incidents,
-        journal: Journal | None,
-        proxy: "Proxy | None",
-        recorder: Recorder | None,
+        self, service: "Service", library: Library, clock: Clock, journal: Journal | None, proxy: "Proxy | None"
     ) -> None:
-        self._settings, self._split, self._clock = settings, split, clock
-        self._metrics, self._incidents, self._journal = metrics, incidents, journal
-        self._proxy, self._recorder = proxy, recorder
-        self._matcher = Matcher(library, whole_history=settings.forwards)
-        self._scripts = ScriptCache(split, Pace.of(settings), settings.cache_bytes // 2)
+        settings = self._settings = service.settings
+        self._service, self._library, self._clock, self._journal, self._proxy = service, library, clock, journal, proxy
+        self._metrics, self._secrets = service.metrics, configured_secrets(settings)
+        self._matcher = Matcher(library, service.dealer, may_be_live=settings.forwards)
+        self._looker = Matcher(library)  # for questions about a call, which must deal nothing
+        self._reporter = Reporter(service.metrics, service.incidents)
+        self._scripts = ScriptCache(service.split, Pace.of(settings), settings.cache_bytes // 2)
         self._player = Player(clock)
         self._faults = Faults(settings.fault_rates, settings.seed) if settings.fault else None
 
-    async def answer(self, exchange: Exchange) -> None:
-        dialect = exchange.dialect
-        body = await exchange.body(self._settings.max_body_bytes)
+    async def answer(self, exchange: Exchange, body: bytes | None = None) -> None:
+        if body is None:
+            body = await exchange.body(self._settings.max_body_bytes)
         arrival = self._clock.now() - exchange.transport.accept_wait
-        plan = await self._plan(exchange, dialect, body)
+        plan = await self._plan(exchange, exchange.observed(body))
         del body
         metrics, delivery = self._metrics, Delivery(False, 0.0)
         metrics.add_streams(1)
         try:
             if plan.script:
-                delivery = await self._player.send(exchange.transport, plan.script, arrival, plan.stream, plan.headers)
+                delivery = await self._player.send(exchange.transport, plan.script, arrival, plan.headers)
                 metrics.observe("pacing_lag_seconds", delivery.lag)
                 metrics.count("tokens", amount=plan.script.tokens if delivery.completed else 0)
             elif plan.error:
@@ -92,93 +86,118 @@ class Replayer:
         finally:
             metrics.add_streams(-1)
             metrics.observe("request_duration_seconds", self._clock.now() - arrival)
+            if not delivery.completed:
+                self._take_back(plan, exchange)
             if self._journal and plan.entry:
                 plan.entry.ended, plan.entry.completed = time.time(), delivery.completed
                 plan.entry.lag = delivery.lag
                 self._journal.add(plan.entry)
 
-    async def count_tokens(self, exchange: Exchange) -> int:
-        """The recorded count where this is a recorded request, else an estimate. It is no model call, so no miss."""
-        body = await exchange.body(self._settings.max_body_bytes)
-        request, outcome = await asyncio.to_thread(self._match, exchange, exchange.dialect, body, exchange.pin())
-        if outcome.name == "hit" and outcome.cue and outcome.cue.turn and outcome.cue.turn.usage:
-            return outcome.cue.turn.usage.prompt_tokens
-        messages = request.conversation.messages()
-        characters = sum(len(m.text) + sum(len(call.arguments) for call in m.calls) for m in messages)
+    async def answer_if_recorded(self, exchange: Exchange, body: bytes) -> bool:
+        """For a request that is no model call: it is not counted, and no miss."""
+        arrival = self._clock.now()
+        request, outcome = await asyncio.to_thread(self._match, exchange.observed(body), self._looker)
+        if outcome.reply:
+            script = await self._scripts.get(exchange.dialect, _reply(request, outcome, recorded=True), Form())
+            await self._player.send(exchange.transport, script, arrival, [])
+        return outcome.reply is not None
+
+    async def count_tokens(self, exchange: Exchange, body: bytes) -> int:
+        """The recorded usage where this is a recorded request, else an estimate."""
+        observed = dataclasses.replace(exchange.observed(body), dialect=exchange.dialect)
+        request, outcome = await asyncio.to_thread(self._match, observed, self._looker)
+        if outcome.name == "hit" and outcome.reply and outcome.reply.usage:
+            return outcome.reply.usage.prompt_tokens
+        characters = sum(len(m.text) + sum(len(call.arguments) for call in m.calls) for m in request.messages)
         return max(1, characters // _CHARACTERS_PER_TOKEN)
 
     def close(self) -> None:
         self._scripts.close()
 
-    def _match(self, exchange: Exchange, dialect: Dialect, body: bytes, pin: Pin) -> tuple[Request, Outcome]:
-        request = dialect.parse(body)
+    def _match(self, observed: ObservedRequest, matcher: Matcher) -> tuple[Request, Outcome]:
+        body = observed.body
+        if self._library.has_redactions and holds_any(body, secrets := self._secrets_of(observed)):
+            body = redacted_body(body, pattern_for(secrets))  # as the recorder did
+        try:
+            request = observed.as_model_call(body)
+        except InvalidRequest:
+            request = observed.as_other_route(body)
+            outcome = matcher.match_other_route(Query(request, observed.pin, observed.headers))
+            if outcome.miss and observed.dialect:
+                raise
+            return request, outcome
         if request.model and len(request.model) > _LONGEST_MODEL:
             raise InvalidRequest(f"`model` must have at most {_LONGEST_MODEL} characters")
-        conversation = replace(request.conversation, declared_side=declares_side_call(exchange.headers))
-        return request, self._matcher.match(conversation, pin)
+        return request, matcher.match(Query(request, observed.pin, observed.headers))
 
-    async def _plan(self, exchange: Exchange, dialect: Dialect, body: bytes) -> _Plan:
-        pin, started = exchange.pin(), time.time()
-        if len(body) > _LARGE_BODY_BYTES:
-            request, outcome = await asyncio.to_thread(self._match, exchange, dialect, body, pin)
+    async def _plan(self, exchange: Exchange, observed: ObservedRequest) -> _Plan:
+        dialect, started = exchange.dialect, time.time()
+        if len(observed.body) > _LARGE_BODY_BYTES:
+            request, outcome = await asyncio.to_thread(self._match, observed, self._matcher)
         else:
-            request, outcome = self._match(exchange, dialect, body, pin)
+            request, outcome = self._match(observed, self._matcher)
+        plan = _Plan([], dealt=outcome.cue if outcome.was_dealt else None)
+        try:
+            _check_that_it_can_be_sent(dialect, request, outcome)
+        except InvalidRequest:
+            self._take_back(plan, exchange)
+            raise
         action = self._action(outcome)
         reply = _reply(request, outcome, recorded=action == "continue")
-        fault = self._faults.draw(pin.run, reply.id) if self._faults and action == "continue" else None
+        fault = self._faults.draw(observed.pin.run, reply.id) if self._faults and action == "continue" else None
         # After a stall the reply still arrives. After any other fault the agent asks again, and is counted then.
         answered = fault in (None, "stall")
-        name = "fault" if fault else "forwarded" if action == "forward" else outcome.name
-        self._metrics.count("requests", dialect.name, name)
-        if answered and (outcome.miss or outcome.divergence):
-            self._report(outcome, pin, action)
-        headers = [
-            (b"x-replay-outcome", name.encode()),
-            (b"x-replay-instance", header_value(outcome.key)),
-            (b"x-replay-turn", b"%d" % outcome.turn),
-        ]
-        plan = _Plan(headers, None, stream=request.stream)
+        is_refused = action == "error" and not (outcome.miss or outcome.divergence)
+        name = "fault" if fault else "forwarded" if action == "forward" else "refused" if is_refused else outcome.name
+        self._metrics.count("requests", exchange.api, name)
+        plan.headers += _headers_of(outcome, name)
+        if not answered or action != "continue":
+            self._take_back(plan, exchange)
+        explanation = ""
+        if answered and (outcome.miss or outcome.divergence or outcome.drift):
+            explanation = await self._reporter.report(outcome, observed.pin, action, lambda: self._secrets_of(observed))
         if self._journal:
-            keys = self._settings.api_key, self._settings.upstream_api_key
-            plan.entry = entry_for(outcome, pin.run, dialect.name, started, secrets_of(exchange.headers, b"", keys))
+            plan.entry = entry_for(outcome, observed.pin.run, exchange.api, started, self._secrets_of(observed))
             plan.entry.outcome, plan.entry.action = name, action
             if fault and not (answered and outcome.divergence):
                 plan.entry.reason, plan.entry.cause, plan.entry.results = fault, None, []
+        form = Form(request.stream, request.as_array, request.choices)
         if action == "forward":
-            plan.forwarded_body = body
+            plan.forwarded_body = observed.body
         elif action == "error":
-            plan.error = dialect.miss_status, f"replay_{outcome.miss or 'divergence'}", outcome.explanation()
-            headers.append(NO_RETRY)
+            plan.error = *_status_and_code(dialect, outcome), explanation
+            plan.headers.append(NO_RETRY)
         elif action == "stop":
-            plan.script = render(dialect, reply, request.stream, self._split, Pace())
+            plan.script = script_for(dialect, reply, form, self._service.split, Pace())
         else:
-            plan.script = await self._scripts.get(dialect, reply, request.stream)
+            plan.script = await self._scripts.get(dialect, reply, form)
             if fault:
                 self._add_fault(plan, plan.script, fault, reply.turn)
-            if self._recorder and answered:
-                self._record(plan, self._recorder, exchange, dialect, body, reply)
+            if answered and self._service.recorder:
+                self._record(plan, observed, reply, form)
         return plan
 
     def _action(self, outcome: Outcome) -> DivergencePolicy:
         settings = self._settings
-        if outcome.miss:
-            return "forward" if outcome.left_recording and settings.forwards else settings.on_miss
-        if outcome.divergence is None:
-            return "continue"
         if outcome.left_recording and settings.forwards:
             return "forward"  # once a run is live, its turns are in no recording
+        if outcome.miss:  # an empty stop is no answer on another route
+            return "error" if (outcome.miss, settings.on_miss) == ("unknown_route", "stop") else settings.on_miss
         if outcome.divergence == "tool_status" and settings.validate_observations:
             return "stop"
-        return settings.on_divergence
+        if outcome.divergence and settings.on_divergence != "continue":
+            return settings.on_divergence
+        if settings.strict and (outcome.drift or outcome.divergence):
+            return "forward" if settings.on_miss == "forward" else "error"
+        return "continue"
 
-    def _report(self, outcome: Outcome, pin: Pin, action: DivergencePolicy) -> None:
-        kind, reason = ("miss", outcome.miss) if outcome.miss else ("divergence", str(outcome.divergence))
-        self._metrics.count("misses" if outcome.miss else "divergences", reason)
-        self._incidents.add(
-            RecentIncident(time.time(), kind, reason, outcome.turn, outcome.key, pin.run or "", outcome.cause)
-        )
-        fields = {"reason": reason, "instance": outcome.key, "turn": outcome.turn, "run": pin.run}
-        log.warning(kind, extra={"fields": {**fields, "action": action, "cause": outcome.cause}})
+    def _take_back(self, plan: _Plan, exchange: Exchange) -> None:
+        if plan.dealt and self._service.dealer:
+            self._service.dealer.take_back(exchange.pin().run, plan.dealt)
+            plan.dealt = None
+
+    def _secrets_of(self, observed: ObservedRequest) -> list[str]:
+        return secrets_of(observed.headers, observed.url.query, self._secrets)
 
     def _add_fault(self, plan: _Plan, script: Script, fault: FaultKind, turn: Turn) -> None:
         if fault == "stall":
@@ -192,23 +211,49 @@ class Replayer:
             if fault == "429":
                 plan.headers.append((b"retry-after", b"1"))
 
-    @staticmethod
-    def _record(
-        plan: _Plan, recorder: Recorder, exchange: Exchange, dialect: Dialect, body: bytes, reply: Reply
-    ) -> None:
+    def _record(self, plan: _Plan, observed: ObservedRequest, reply: Reply, form: Form) -> None:
         """Replayed turns are recorded too, so that the output holds whole runs."""
-        turn = replace(reply.turn, inputs=(), rewrites=False, side=False, tools=None, response_id=reply.id)
+        turn, dialect = reply.turn, observed.dialect
+        if dialect and not turn.unread and not sends_wire(dialect, turn, form):
+            turn = replace(turn, wire=None, response_id=reply.id)
         try:
-            recorder.add(exchange.observed(body), turn)
+            assert self._service.recorder is not None
+            self._service.recorder.add(observed, turn)
         except RecordingFailed as error:
             plan.script, plan.error = None, (507, "recording_failed", str(error))
             plan.headers.append(NO_RETRY)
 
 
+def _check_that_it_can_be_sent(dialect: Dialect, request: Request, outcome: Outcome) -> None:
+    if outcome.reply is None or (outcome.reply.wire and outcome.reply.wire.api == OTHER_API):
+        return
+    if cause := why_unsupported(dialect, outcome.reply):
+        outcome.missed("unsupported", cause)
+    elif not outcome.reply.unread and request.choices not in (1, recorded := choices_in(dialect, outcome.reply)):
+        allowed = "1" if recorded == 1 else f"1 or {recorded}"
+        raise InvalidRequest(f"`n` must be {allowed}: the recording holds no more replies for this turn")
+
+
+def _headers_of(outcome: Outcome, name: str) -> list[tuple[bytes, bytes]]:
+    return [
+        (b"x-replay-outcome", name.encode()),
+        (b"x-replay-instance", header_value(outcome.key)),
+        (b"x-replay-turn", b"%d" % outcome.turn),
+        *([(b"x-replay-drift", ",".join(outcome.drift).encode())] if outcome.drift else []),
+    ]
+
+
+def _status_and_code(dialect: Dialect, outcome: Outcome) -> tuple[int, str]:
+    if outcome.miss == "unknown_route":
+        return 404, outcome.miss
+    return dialect.miss_status, f"replay_{outcome.miss or ('divergence' if outcome.divergence else 'drift')}"
+
+
 def _reply(request: Request, outcome: Outcome, recorded: bool) -> Reply:
     """The recorded turn, or an empty one. Ids differ by turn: some agents merge turns that share one."""
     recording, cue = outcome.recording, outcome.cue
-    model = request.model or (recording and recording.trajectory.model) or "replay"
-    if recorded and recording and cue and cue.turn:
-        return Reply(cue.turn, f"{recording.entry.id}_{cue.index}", model, request.include_usage)
-    return Reply(Turn(()), f"stop_{request.conversation.assistant_turns}", model, request.include_usage)
+    model = request.model or (recording and recording.model) or "replay"
+    if recorded and recording and cue and outcome.reply:
+        return Reply(outcome.reply, f"{recording.id}_{cue.turn_index}", model, request.include_usage)
+    replies = sum(message.role == "assistant" for message in request.messages)
+    return Reply(Turn(()), f"stop_{replies}", model, request.include_usage)

@@ -1,14 +1,16 @@
 """The parts of a running service: those loaded once and shared by all workers, and those that each worker has."""
 
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from replay_service.dialects.base import Split
 from replay_service.library.index import Library, Selection
 from replay_service.library.load import NOT_A_LOG, LoadReport, load_packed
+from replay_service.matching.dealing import Dealer
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
 from replay_service.recorder.calls import Recorder
@@ -36,20 +38,22 @@ class Service:
     incidents: Incidents
     flushes: Flushes
     recorder: Recorder | None
+    dealer: Dealer | None
 
     @classmethod
     def load(cls, settings: Settings, cleanup: ExitStack) -> Self:
         """Everything that can fail on a user's input fails here, before the first request."""
         if settings.upstream:
-            from replay_service.server.upstream import base_url
+            from replay_service.server.upstream import check_urls
 
-            base_url(settings.upstream)
+            check_urls(settings)
         if settings.journal:
             check_folder(settings.journal)
         metrics, library, recorder = Metrics(settings.workers), None, None
         if settings.paths:
             library = cleanup.enter_context(_load_library(settings))
             metrics.set_trajectories(len(library.entries))
+        dealer = cleanup.enter_context(closing(Dealer(settings.workers))) if settings.on_repeat == "next" else None
         split = load_tokenizer(settings.tokenizer, settings.trust_remote_code) if settings.tokenizer else split_builtin
         if settings.output:
             recorder = Recorder(settings.output, settings, metrics)
@@ -62,6 +66,7 @@ class Service:
             incidents=Incidents(settings.workers),
             flushes=Flushes(settings.workers),
             recorder=recorder,
+            dealer=dealer,
         )
 
     def become_worker(self, number: int) -> None:
@@ -73,13 +78,21 @@ class Service:
 def _load_library(settings: Settings) -> Library:
     report = LoadReport()
     trajectories = load_packed(settings.paths, report, settings.include_errored)
-    library = Library(trajectories, Selection.of(settings), settings.cache_bytes // 2)
+    library = Library(trajectories, Selection.of(settings))
     for warning in report.warnings[:_MOST_WARNINGS]:
         log.warning("%s", warning)
     if more := report.warnings[_MOST_WARNINGS:]:
         log.warning("%d more warnings: `replay-service inspect` lists them", len(more))
     if skipped := sum(not reason.startswith(NOT_A_LOG) for _, reason in report.skipped):
         log.info("%d files or rollouts were skipped: `replay-service inspect` says why", skipped)
+    attempts = Counter(entry.name for entry in library.entries if entry.is_attempt)
+    if (repeated := sum(count > 1 for count in attempts.values())) and settings.on_repeat is None:
+        log.warning(
+            "%d of %d tasks have several attempts, and only the last is served: "
+            "--on-repeat next deals them in turn, and X-Replay-Attempt picks one",
+            repeated,
+            len(attempts),
+        )
     return library
 
 
@@ -102,19 +115,9 @@ class Worker:
             from replay_service.server.proxy import Proxy
             from replay_service.server.upstream import Upstream
 
-            proxy = Proxy(Upstream(settings.upstream, settings), service.recorder, clock)
+            proxy = Proxy(Upstream(settings.upstream, settings), service.recorder, clock, settings)
         if service.library:
-            replayer = Replayer(
-                settings,
-                service.library,
-                service.split,
-                clock,
-                metrics,
-                service.incidents,
-                journal,
-                proxy,
-                service.recorder,
-            )
+            replayer = Replayer(service, service.library, clock, journal, proxy)
             cleanup.callback(replayer.close)
         return cls(service, replayer, proxy, journal)
 

@@ -15,8 +15,9 @@ def render(service: Service) -> str:
     metrics, entries = service.metrics, service.library.entries if service.library else []
     requests = metrics.counts("requests")
     outcomes = {name: sum(count for (_, outcome), count in requests.items() if outcome == name) for name in OUTCOMES}
-    misses, divergences = (
-        {label: count for (label,), count in metrics.counts(name).items()} for name in ("misses", "divergences")
+    misses, divergences, drift = (
+        {label: count for (label,), count in metrics.counts(name).items()}
+        for name in ("misses", "divergences", "drift")
     )
     lost = {"the journal": "journal_dropped", "the recording": "record_failures"}
     return pages.render(
@@ -27,6 +28,7 @@ def render(service: Service) -> str:
             ("calls", sum(outcomes.values()), ""),
             ("misses", sum(misses.values()), "bad"),
             ("divergences", sum(divergences.values()), "warn"),
+            ("drift", sum(drift.values()), "warn"),
             ("replies under way", int(metrics.total("active_streams")), ""),
             ("tokens served", metrics.counts("tokens")[()], ""),
         ],
@@ -34,6 +36,7 @@ def render(service: Service) -> str:
         outcomes=outcomes,
         misses=misses,
         divergences=divergences,
+        drift=drift,
         settings=_settings_in_words(service.settings),
         entries=entries[:_MOST_LISTED],
         unlisted=max(0, len(entries) - _MOST_LISTED),
@@ -57,6 +60,8 @@ def _settings_in_words(settings: Settings) -> str:
         pace.jitter and f"jitter {pace.jitter:g}",
         f"on miss: {settings.on_miss}",
         f"on divergence: {settings.on_divergence}",
+        settings.strict and "strict",
+        settings.on_repeat == "next" and "dealing repeats",
         settings.validate_observations and "validating observations",
         *(f"fault {kind}: {rate:g}" for kind, rate in settings.fault_rates.items()),
     ]

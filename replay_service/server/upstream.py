@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from urllib.parse import unquote
 
@@ -10,7 +10,7 @@ import httpx
 
 from replay_service.dialects.base import InvalidRequest
 from replay_service.errors import UserError
-from replay_service.server.credentials import KEY_HEADERS, carries
+from replay_service.server.credentials import KEY_HEADERS, KEY_PARAMETERS, carries
 from replay_service.server.exchange import Exchange
 from replay_service.settings import Settings
 
@@ -20,28 +20,36 @@ HOP_BY_HOP = frozenset(
 )
 _NOT_PASSED_ON = HOP_BY_HOP | {b"host", b"expect", b"accept-encoding"}
 _ENDS_IN_VERSION = re.compile(rb"/v\d\w*(?:/openai)?$")
+# Vertex and gateways have their version further up, and Azure has it in the query.
+_IS_WHOLE_BASE = re.compile(rb"^[^?]*/(?:v\d\w*/|deployments/)|[?&]api-version=")
 _TIMEOUTS = httpx.Timeout(None, connect=30).as_dict()  # a model may think for long, and the client has its own limit
 _MOST_IDLE = 512
 
 
-def base_url(text: str) -> httpx.URL:
+def check_urls(settings: Settings) -> None:
+    if _http_url(settings.upstream or "", "--upstream").userinfo:
+        raise UserError("--upstream must not hold a user name or password: use --upstream-api-key")
+    if settings.upstream_proxy:
+        _http_url(settings.upstream_proxy, "--upstream-proxy")
+
+
+def _http_url(text: str, option: str) -> httpx.URL:
     """The errors do not quote the URL, which may hold a key."""
     try:
         url = httpx.URL(text)
     except httpx.InvalidURL:
-        raise UserError("--upstream is not a URL") from None
+        raise UserError(f"{option} is not a URL") from None
     if url.scheme not in ("http", "https") or not url.host:
-        raise UserError("--upstream must start with http:// or https://")
-    if url.userinfo:
-        raise UserError("--upstream must not hold a user name or password: use --upstream-api-key")
+        raise UserError(f"{option} must start with http:// or https://")
     return url
 
 
 class Upstream:
     def __init__(self, url: str, settings: Settings) -> None:
-        self._base = base_url(url)
+        self._base = httpx.URL(url)
         self._settings = settings
         self._tls = httpx.create_ssl_context()
+        self._tls.load_default_certs()  # the system's too, where a company puts its own
         # One connection each: httpx's own pool scans all its connections for every request.
         self._idle: list[httpx.AsyncHTTPTransport] = []
         self._pooling_loop: asyncio.AbstractEventLoop | None = None
@@ -53,7 +61,7 @@ class Upstream:
             method, self._url(exchange), headers=self._headers(exchange), content=body, extensions=timeouts
         )
         pooling = asyncio.get_running_loop() is self._pooling_loop
-        transport = self._idle.pop() if pooling and self._idle else httpx.AsyncHTTPTransport(verify=self._tls)
+        transport = self._idle.pop() if pooling and self._idle else self._new_transport()
         try:
             response = await transport.handle_async_request(request)
             try:
@@ -77,19 +85,32 @@ class Upstream:
             while self._idle:
                 await self._idle.pop().aclose()
 
+    def _new_transport(self) -> httpx.AsyncHTTPTransport:
+        return httpx.AsyncHTTPTransport(verify=self._tls, proxy=self._settings.upstream_proxy)
+
     def _url(self, exchange: Exchange) -> httpx.URL:
         address = exchange.address
         if ".." in unquote(address.route).split("/"):
             raise InvalidRequest("the path must not hold `..`")
         path, _, base_query = self._base.raw_path.partition(b"?")
         path = path.rstrip(b"/")
-        if address.versioned and not _ENDS_IN_VERSION.search(path):
-            path += b"/v1"
-        query = b"&".join(filter(None, [base_query, exchange.scope["query_string"]]))
+        query = b"&".join(filter(None, [base_query, *self._query_without_our_key(exchange.scope["query_string"])]))
+        # OpenAI's clients add no version themselves: the agent's `/v1` only stands for the end of its base URL.
+        is_whole = exchange.dialect.vendor.base_path and _IS_WHOLE_BASE.search(path + b"?" + query)
+        if not is_whole and not _ENDS_IN_VERSION.search(path):
+            path += address.version.encode()
         try:
             return self._base.copy_with(raw_path=path + address.route.encode("latin-1") + (query and b"?" + query))
         except (httpx.InvalidURL, UnicodeError):
             raise InvalidRequest("the path or the query is not valid in a URL") from None
+
+    def _query_without_our_key(self, query: bytes) -> Iterator[bytes]:
+        for field in query.split(b"&"):
+            name, _, value = field.decode("latin-1").partition("=")
+            if name not in KEY_PARAMETERS or not (
+                self._settings.upstream_api_key or unquote(value) == self._settings.api_key
+            ):
+                yield field
 
     def _headers(self, exchange: Exchange) -> list[tuple[bytes, bytes]]:
         own_key, upstream_key = self._settings.api_key, self._settings.upstream_api_key

@@ -1,7 +1,7 @@
 import pytest
 from log_samples import ANSWER, RAW, TASK, codex_event, codex_item, codex_say, codex_start, histories
 
-from replay_service.trajectory import Reasoning, ToolCall, Usage
+from replay_service.trajectory import Opaque, Reasoning, ToolCall, Usage
 
 SUMMARY = "Another language model started this; its notes:\nSo far"
 LAST = codex_say("assistant", ANSWER)
@@ -27,7 +27,8 @@ def test_reasoning_free_text_calls_and_hosted_tools(run_of):
     reasoning = codex_item("reasoning", summary=[], encrypted_content="e")
     patch = codex_item("custom_tool_call", call_id="c2", name="patch", input="*** x")
     last = run_of([*codex_start(), reasoning, codex_item("web_search_call"), patch]).turns[-1]
-    assert (last.parts, last.rebuilt) == ((Reasoning("", "e"), ToolCall("c2", "patch", "*** x", True)), True)
+    hosted = Opaque("responses", {"type": "web_search_call"}, optional=True)
+    assert (last.parts, last.rebuilt) == ((Reasoning("", "e"), hosted, ToolCall("c2", "patch", "*** x", True)), False)
 
 
 @pytest.mark.parametrize(

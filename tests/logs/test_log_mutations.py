@@ -37,7 +37,7 @@ def check(content):
         for run in runs:
             for turn, _ in run.requests():
                 for dialect in (chat, messages, responses):
-                    assert json.loads(dialect.render(Reply(turn, "id", "m")))
+                    assert json.loads(dialect.DIALECT.encode(dialect.compose(Reply(turn, "id", "m"))))
         imported.write_bytes(recording.HEADER + b"".join(recording.Line(trajectory=run).encode() for run in runs))
         assert len(read(imported)[0]) == len(runs)
 

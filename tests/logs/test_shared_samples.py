@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from replay_service.dialects import chat, messages, responses
+from replay_service.dialects.base import CallUrl
+from replay_service.dialects.sse import EventReader
 from replay_service.errors import UserError
 from replay_service.library.load import LoadReport, load
 
@@ -60,22 +63,24 @@ def _comparable(history):
     ]
 
 
+def _typed(turn):
+    """A log adds fields of its own to an item."""
+    return [replace(part, native=None) for part in turn.parts]
+
+
 def _main_calls(wire):
     for line in wire.read_bytes().splitlines():
         call = json.loads(line)
         if call["kind"] == "main" and call["response"]["status"] == 200:
             dialect = DIALECTS[call["path"].split("?")[0].rsplit("/", 1)[1]]
-            request = dialect.parse(json.dumps(call["body"]).encode())
+            request = dialect.parse(json.dumps(call["body"]).encode(), CallUrl())
             if request.stream:
-                assembler = dialect.assembler()
-                for event in call["response"]["body"].split("\n"):
-                    if event.startswith("data:"):
-                        assembler.feed(event[5:])
-                reply = assembler.turn()
+                body = dialect.assemble(EventReader().feed(call["response"]["body"].encode()))
+                reply = body and dialect.read_reply(body)
             else:
                 reply = dialect.read_reply(json.loads(call["response"]["body"]))
             if reply:
-                yield reply, request.conversation.messages()
+                yield reply, request.messages
 
 
 @pytest.mark.parametrize("log", CAPTURED_LOGS, ids=lambda log: "/".join(log.relative_to(SHARED).parts[1:]))
@@ -88,4 +93,4 @@ def test_requests_and_replies_are_those_on_the_wire(log):
         (turn,) = [turn for turn, history in recorded if _comparable(history) == _comparable(request)]
         assert _comparable([turn.as_message()]) == _comparable([reply.as_message()])
         assert (turn.reasoning, turn.finish_reason, turn.usage) == (reply.reasoning, reply.finish_reason, reply.usage)
-        assert turn.rebuilt or turn.parts == reply.parts
+        assert turn.rebuilt or _typed(turn) == _typed(reply)

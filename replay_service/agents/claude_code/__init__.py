@@ -26,5 +26,7 @@ PROFILE = Profile(
         "ide_opened_file",
         "ide_selection",
     ),
+    compaction_marks=("This session is being continued from a previous conversation",),
+    log_lacks=frozenset({"system"}),
     status_readers=(_status,),
 )

@@ -34,7 +34,7 @@ class _ItemRun:
     def turn(self) -> Turn:
         parts = responses.read_parts(self.items)
         timing = timing_of(self.started, ended=self.ended)
-        return Turn(parts, usage=self.usage, rebuilt=len(parts) < len(self.items), timing=timing)
+        return Turn(parts, usage=self.usage, timing=timing)
 
 
 class _Rollout:
@@ -176,7 +176,14 @@ def _join_last_replies(history: list[Message]) -> None:
     """With nothing between them, two replies are one run of items on the wire."""
     if len(history) > 1 and history[-2].role == history[-1].role == "assistant":
         first, second = history[-2:]
-        history[-2:] = [Message("assistant", first.text + second.text, first.calls + second.calls)]
+        history[-2:] = [
+            Message(
+                "assistant",
+                first.text + second.text,
+                first.calls + second.calls,
+                attachments=first.attachments + second.attachments,
+            )
+        ]
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:

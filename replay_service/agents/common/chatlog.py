@@ -64,7 +64,7 @@ def _call(call: Any) -> dict[str, Any]:
     if call.get("custom"):
         return call
     if call.get("function"):
-        return {"id": call.get("id"), "function": call["function"]}
+        return {name: call[name] for name in ("id", "function", "extra_content") if name in call}
     if call.get("type") == "custom":
         return {"id": call.get("id"), "custom": {"name": call["name"], "input": call["arguments"]}}
     if "arguments" not in call and (others := call.keys() - {"id", "type", "name", "index"}):

@@ -28,5 +28,7 @@ PROFILE = Profile(
     better_log=_whole_run,
     injected_tags=("RUNTIME_INFORMATION",),
     volatile_lines=("Today's date is",),
+    log_lacks=frozenset({"system", "output"}),
+    output_starts=(r"EXECUTION RESULT of \[",),
     status_readers=(_status,),
 )

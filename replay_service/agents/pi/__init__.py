@@ -42,6 +42,8 @@ PROFILE = Profile(
         "Current date(?: and time)?:",
         r"Attached image\(s\) from tool result:",
     ),
+    compaction_marks=("The conversation history before this point was compacted",),
+    quoted_output=(r"\[Tool result\]:[\s\S]*?(?=\n\n\[(?:Assistant|User)|</conversation>|\Z)",),
     status_readers=(_status,),
     file_tools=_FILE_TOOLS,
     silent_success={"bash": ToolStatus.of_exit(0), "read": SUCCEEDED},

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from replay_service.agents.common.chatlog import ChatLog, messages_of, turn_of
 from replay_service.agents.common.values import dig, number_of, timing_of, tools_of
 from replay_service.dialects.base import count_in, objects
-from replay_service.files.history import identity
+from replay_service.identity import identity
 from replay_service.trajectory import Message, Turn, Usage
 
 

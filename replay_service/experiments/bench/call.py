@@ -7,8 +7,8 @@ from itertools import pairwise
 import aiohttp
 from msgspec import Struct
 
+from replay_service.dialects import chat
 from replay_service.dialects.base import InvalidRequest, json_arguments
-from replay_service.dialects.chat import ChatAssembler
 from replay_service.dialects.sse import EventReader
 from replay_service.trajectory import Turn
 
@@ -68,14 +68,14 @@ async def call(
 
 def read_stream(chunks: Sequence[tuple[float, bytes]], recorded: Turn, sample: Sample) -> None:
     """`chunks` have their arrival in seconds from the request."""
-    events, assembler, arrivals = EventReader(), ChatAssembler(), []
+    reader, events, arrivals = EventReader(), [], []
     for arrival, chunk in chunks:
-        for data in events.feed(chunk):
-            before = assembler.token_events
-            assembler.feed(data)
-            if assembler.token_events > before:
+        for event in reader.feed(chunk):
+            events.append(event)
+            if chat.DIALECT.deltas.paths(event.fields or {}):
                 arrivals.append(arrival * 1000)
-    reply = assembler.turn()
+    body = chat.assemble(events)
+    reply = chat.read_reply(body) if body else None
     if reply is None:
         sample.error = "the stream did not finish"
         return

@@ -49,7 +49,7 @@ def sessions_of(
     library: Library, max_trajectories: int | None, max_turns: int | None, split: Split | None
 ) -> list[Session]:
     sessions = []
-    for entry in islice(library.entries, max_trajectories):
+    for entry in islice((entry for entry in library.entries if entry.turns), max_trajectories):
         trajectory = library.trajectory(entry.number)
         steps = _steps(trajectory, entry.name, max_turns, split)
         sessions.append(Session(entry.name, entry.attempt, trajectory.model, steps))

@@ -66,7 +66,7 @@ def _recordings_of(sweep: Sweep, cleanup: ExitStack, warn: Warn) -> Recordings |
 
 
 def _recorded(recordings: Recordings) -> Subjects:
-    entries = (entry for attempts in recordings.attempts.values() for entry in attempts)
+    entries = (entry for attempts in recordings.attempts.values() for entry in attempts.values())
     for number, entry in enumerate(entries):
         trajectory = recordings.trajectory(entry.name, entry.attempt)
         subject = Subject(number=number, instance=entry.name, attempt=entry.attempt, reward=trajectory.reward)
@@ -77,7 +77,9 @@ def _swept(folder: SweepFolder, trial: Trial, recordings: Recordings | None) -> 
     subject = msgspec.convert(trial, Subject, from_attributes=True)
     trajectory = None
     if recordings and (trial.attempt is not None or len(recordings.attempts[trial.instance]) == 1):
-        trajectory = recordings.trajectory(trial.instance, trial.attempt or 0)
+        trajectory = recordings.trajectory(
+            trial.instance, min(recordings.attempts[trial.instance]) if trial.attempt is None else trial.attempt
+        )
     directory, log = (path and str(folder.path / path) for path in (trial.directory, trial.log))
     calls = [] if trial.calls_shared else trial.calls
     return subject, _plain(subject, trajectory, directory=directory, log=log, calls=calls)

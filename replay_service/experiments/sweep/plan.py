@@ -7,7 +7,7 @@ from replay_service.errors import UserError
 from replay_service.experiments.prompts import prompt_of
 from replay_service.experiments.recordings import Recordings
 from replay_service.experiments.sweep_folder import Planned, SweepSettings
-from replay_service.library.cues import Entry
+from replay_service.library.entries import Entry
 
 
 def plan(settings: SweepSettings, recordings: Recordings) -> list[Planned]:
@@ -15,7 +15,7 @@ def plan(settings: SweepSettings, recordings: Recordings) -> list[Planned]:
     for instance, attempts in islice(recordings.attempts.items(), settings.n_tasks):
         if settings.job and instance.splitlines() != [instance]:
             raise UserError(f"the id {instance!r} does not fit on one line of a task list: use --exclude-task")
-        for entry in _chosen(settings, attempts):
+        for entry in _chosen(settings, list(attempts.values())):
             if settings.job:
                 trials.append(Planned(len(trials), instance, None, None, True))
             else:

@@ -1,0 +1,79 @@
+"""Cuts an event whose text has several tokens into one event for each."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from replay_service import jsontext
+from replay_service.dialects.base import Deltas, Event, Json, Split
+from replay_service.dialects.sse import SentEvent
+from replay_service.trajectory import JsonPath
+
+
+def at(value: Any, path: JsonPath) -> Any:
+    for step in path:
+        value = value[step]
+    return value
+
+
+def cut_at_tokens(events: Iterable[SentEvent], deltas: Deltas, split: Split, cutting: bool = True) -> Iterator[Event]:
+    """An event stays whole if it has a field that we could not place: a client may add that field up."""
+    envelope: Json | None = None
+    added = 0  # events so far beyond the recorded ones
+    for event in events:
+        data = event.data
+        if not isinstance(data, dict):
+            yield event.encode(), 0
+            continue
+        if envelope is None:
+            envelope = {name: value for name, value in data.items() if isinstance(value, str | int)}
+        counter = deltas.counter if type(data.get(deltas.counter)) is int else None
+        if counter and added:
+            event = SentEvent(data := {**data, counter: data[counter] + added}, event.head)
+        paths = deltas.paths(data)
+        pieces = [piece for path in paths for piece in split(jsontext.arguments_text(at(data, path)))]
+        if not (cutting and len(pieces) > 1 and len(paths) == 1 and _can_cut(data, paths[0], deltas, envelope)):
+            yield event.encode(), sum(tokens for _, tokens in pieces)
+            continue
+        *above, field = path = paths[0]
+        for some, left_out in (
+            (pieces[:1], deltas.closing),
+            (pieces[1:-1], {*deltas.opening, *deltas.closing}),
+            (pieces[-1:], deltas.opening),
+        ):
+            # At the top, `id` is the reply's and stays. Further down it is a call's, which comes once.
+            copy = _copy_without(data, path, left_out, spared=deltas.opening)
+            holder, piece_event = at(copy, tuple(above)), SentEvent(copy, event.head)
+            for holder[field], tokens in some:
+                yield piece_event.encode(), tokens
+                if counter:
+                    copy[counter] += 1
+            data = {**data, counter: copy[counter]} if counter else data
+        added += len(pieces) - 1
+
+
+def _can_cut(data: Json, path: JsonPath, deltas: Deltas, envelope: Json) -> bool:
+    value: Any = data
+    for step in path:
+        if isinstance(value, list) and len(value) > 1:
+            return False
+        for name, other in value.items() if isinstance(value, dict) else ():
+            is_known = name == step or name in deltas.repeated or name in deltas.opening or name in deltas.closing
+            if not (is_known or other in (None, "", [], {}) or (value is data and envelope.get(name) == other)):
+                return False
+        value = value[step]
+    return isinstance(value, str)
+
+
+def _copy_without(value: Any, path: JsonPath, names: Collection[str], spared: Collection[str] = ()) -> Any:
+    """A copy of the objects along `path`. Clients require `finish_reason`, so it stays as null."""
+    if not path:
+        return value
+    step, inner = path[0], _copy_without(value[path[0]], path[1:], names)
+    if isinstance(value, list):
+        return [inner]
+    kept = {
+        name: None if name in names and name not in spared else other
+        for name, other in value.items()
+        if name not in names or name in spared or other is None or name in (step, "finish_reason")
+    }
+    return {**kept, step: inner}

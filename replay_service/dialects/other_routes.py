@@ -1,0 +1,44 @@
+"""Calls on routes that no dialect knows, such as embeddings. Each is found again by its method, path and body."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import parse_qsl, urlencode
+
+from replay_service import jsontext
+from replay_service.dialects.base import Request, without
+from replay_service.trajectory import OTHER_API, Ask, Message
+
+_TELEMETRY = re.compile(
+    r"/(?:traces|metrics|logs?|telemetry|analytics|event_logging|analytics-events|events|eval|statsig)(?:/|$)"
+)
+_STORED_OBJECTS = re.compile(r"/(?:responses|conversations)/")
+_NOT_PART_OF_THE_CALL = re.compile(r"key|token|secret|signature|version", re.IGNORECASE)  # in the query
+_BOUNDARY = re.compile(r'boundary="?([^";]+)')
+
+
+def is_telemetry(route: str) -> bool:
+    return _TELEMETRY.search(route) is not None
+
+
+def needs_recording(method: str, route: str) -> bool:
+    """Whether the agent depends on the answer. Agents also probe for servers' own pages, and go on without."""
+    return not is_telemetry(route) and (method == "POST" or _STORED_OBJECTS.search(route) is not None)
+
+
+def parse(method: str, route: str, query: bytes, headers: Mapping[str, str], body: bytes) -> Request:
+    """The whole call as one message, so that it is matched as any other request is."""
+    fields = sorted(field for field in parse_qsl(query.decode("latin-1")) if not _NOT_PART_OF_THE_CALL.search(field[0]))
+    line = f"{method} {route}{'?' * bool(fields)}{urlencode(fields)}"
+    ask = Ask(OTHER_API)
+    return Request(messages=[Message("user", f"{line}\n{_content(headers, body)}")], tools=tuple, ask=lambda: ask)
+
+
+def _content(headers: Mapping[str, str], body: bytes) -> str:
+    try:
+        value = jsontext.loads(body)
+    except ValueError:
+        if boundary := _BOUNDARY.search(headers.get("content-type", "")):  # it is drawn anew for each request
+            body = body.replace(boundary[1].encode("latin-1"), b"")
+        return f"sha256:{jsontext.short_hash(body)}" if body else ""
+    labels = "metadata", "client_metadata", "user", "prompt_cache_key"
+    return jsontext.abridged(without(value, *labels) if isinstance(value, dict) else value)

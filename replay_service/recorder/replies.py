@@ -1,0 +1,151 @@
+"""Reads along with one reply of the upstream, and makes a turn of it."""
+
+import base64
+import re
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from replay_service import jsontext
+from replay_service.dialects import wire as stored
+from replay_service.dialects.base import Dialect, InvalidRequest, Json
+from replay_service.dialects.sse import EventReader, SentEvent
+from replay_service.trajectory import OTHER_API, Opaque, Timing, Turn, Wire
+
+UNREADABLE = (InvalidRequest, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_CURABLE_STATUSES = {401, 402, 403, 407, 408, 409, 425, 429, 499}  # by a retry, a key or a payment
+_ABOUT_THE_ACCOUNT = re.compile(r"api.?key|credit balance|billing|quota", re.IGNORECASE)
+_ABOUT_THE_REQUEST = re.compile(
+    r"context.(?:length|window)|invalid.(?:request|prompt|argument)|tool_use_failed", re.IGNORECASE
+)
+_decode = msgspec.json.Decoder().decode
+
+
+class NoTurn(Exception):
+    """The call is not recorded. The message says why, and quotes nothing of it."""
+
+    def __init__(self, cause: str, is_upstream_error: bool = False) -> None:
+        super().__init__(cause)
+        self.is_upstream_error = is_upstream_error
+
+
+class ReplyReader:
+    def __init__(self, dialect: Dialect | None, now: Callable[[], float], unix_time: float, limit: int) -> None:
+        """`dialect` is None on a route that we do not know. Make it just before the request is sent."""
+        self._dialect, self._now, self._unix_time, self._room = dialect, now, unix_time, limit
+        self._started = now()
+        self._status, self._content_type = 200, ""
+        self._chunks: list[bytes] = []
+        self._reader: EventReader | None = None
+        self._events: list[SentEvent] = []
+        self._arrivals: list[float] = []
+        self.has_ended = False  # the stream's closing event has come
+
+    def start(self, status: int, content_type: str) -> None:
+        self._status, self._content_type = status, content_type
+        self._reader = EventReader() if "event-stream" in content_type and status == 200 else None
+
+    def feed(self, chunk: bytes) -> None:
+        self._room -= len(chunk)
+        if self._room < 0:
+            self._chunks, self._events = [], []
+        elif self._reader is None:
+            self._chunks.append(chunk)
+        elif events := self._reader.feed(chunk):
+            self._events += events
+            self._arrivals += [self._now()] * len(events)
+            self.has_ended = self.has_ended or bool(self._dialect and any(map(self._dialect.is_last, events)))
+
+    def is_whole(self) -> bool:
+        """Whether the reply is finished, though closing events may be still to come."""
+        try:
+            return bool(self._dialect and self._events and self._dialect.assemble(self._events))
+        except UNREADABLE:
+            return False
+
+    def turn(self) -> Turn:
+        """Raises NoTurn."""
+        if self._room < 0:
+            raise NoTurn("its reply is larger than four times --max-body-bytes")
+        content = b"".join(self._chunks)
+        if self._status >= 300 and not self._is_lasting_error(content):
+            raise NoTurn(f"the upstream answered {self._status}, which a retry may cure", is_upstream_error=True)
+        if self._reader is None and self._status == 200 and content.lstrip().startswith((b"data:", b"event:")):
+            self._reader = EventReader()  # a stream under the wrong content type
+            self.feed(content)
+        self.feed(b"\n\n" if self._reader else b"")
+        turn = self._of_stream() if self._events else self._of_body(content)
+        return replace(turn, timing=self._timing(turn))
+
+    def _is_lasting_error(self, content: bytes) -> bool:
+        is_curable = self._status in _CURABLE_STATUSES or _ABOUT_THE_ACCOUNT.search(content.decode(errors="replace"))
+        return 400 <= self._status < 500 and not is_curable
+
+    def _of_stream(self) -> Turn:
+        dialect = self._dialect
+        wire = stored.of_events(self._api, self._events, dialect.envelope_key if dialect else None)
+        try:
+            body = dialect.assemble(self._events) if dialect else {}
+        except UNREADABLE:
+            body = {}
+        if body is None:
+            raise NoTurn("its stream ended before the reply did")
+        return self._viewed(body, wire)
+
+    def _of_body(self, content: bytes) -> Turn:
+        try:
+            value: Any = _decode(content)
+        except (ValueError, RecursionError):
+            return self._of_other_content(content)
+        if self._dialect and self._status == 200 and isinstance(value, list) and all(type(v) is dict for v in value):
+            self._events = [SentEvent(chunk, "") for chunk in value]  # a stream as one array
+            return self._of_stream() if value else self._of_other_content(content)
+        if not isinstance(value, dict):
+            return self._of_other_content(content)
+        echoed = self._dialect.echoed_fields if self._dialect else ()
+        return self._viewed(value, stored.of_body(self._api, value, echoed, self._status))
+
+    def _of_other_content(self, content: bytes) -> Turn:
+        wire = Wire(api=self._api, status=self._status, content_type=self._content_type or None)
+        try:
+            wire = replace(wire, text=content.decode())
+        except UnicodeDecodeError:
+            return Turn((), wire=replace(wire, base64=base64.b64encode(content).decode()), unread=True)
+        return self._viewed(SentEvent(content.decode().strip()).fields or {}, wire)  # JSON with NaN, perhaps
+
+    def _viewed(self, body: Json, wire: Wire) -> Turn:
+        """With our typed view of the reply, if there is one to be had."""
+        try:
+            view = self._dialect.read_reply(body) if self._dialect and self._status == 200 else None
+            view = view and msgspec.convert(msgspec.to_builtins(view), Turn)  # one wrong type would spoil the file
+        except UNREADABLE:
+            view = None
+        if view:
+            parts = tuple(part if isinstance(part, Opaque) else replace(part, native=None) for part in view.parts)
+            return replace(view, parts=parts, native=None, wire=wire)
+        error = body.get("error") if self._dialect and self._status == 200 else None
+        if error and not _ABOUT_THE_REQUEST.search(jsontext.arguments_text(error)):
+            raise NoTurn("the upstream reported an error, which a retry may cure", is_upstream_error=True)
+        return Turn((), wire=wire, unread=True)
+
+    def _timing(self, turn: Turn) -> Timing:
+        arrivals = self._arrivals if len(self._arrivals) == len(self._events) and self._events else []
+        moments = [round((arrival - self._started) * 1000) for arrival in arrivals]
+        first_token = None
+        if self._dialect and not turn.unread:
+            paths = self._dialect.deltas.paths
+            timed = zip(self._events, arrivals, strict=False)
+            first_token = next((arrival for event, arrival in timed if paths(event.fields or {})), None)
+        return Timing(
+            started=round(self._unix_time, 4),
+            first_token=None if first_token is None else round(first_token - self._started, 4),
+            duration=round((arrivals[-1] if arrivals else self._now()) - self._started, 4),
+            events=tuple([later - earlier for earlier, later in pairwise([0, *moments])]),
+        )
+
+    @property
+    def _api(self) -> str:
+        return self._dialect.name if self._dialect else OTHER_API
