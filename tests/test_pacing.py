@@ -189,7 +189,7 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(serve, caplog,
     )
     with raw_request(server, chat_body([user("# Task: big")], stream=True), receive_buffer=4096) as connection:
         wait_until(lambda: select.select([connection], [], [], 0)[0])
-        assert text_of(server.chat([user("# Task: a")])) == "a step 0"
+        assert text_of(server.chat([user("# Task: a\nFix it.")])) == "a step 0"
         wait_until(lambda: len(server.connections) == 1)
         assert server.metric("replay_active_streams") == 0
     assert caplog.records == []

@@ -416,7 +416,7 @@ def _as_blocks(content: Any) -> list[Any]:
 
 
 def _merge_fragment(items: list[Json], fragment: Json) -> None:
-    """Some servers give every call index 0, or none: a new id with a name then starts the next. Others change the id."""
+    """Some servers give every call index 0, or none: a new id with a name starts the next. Others change the id."""
     item = next((item for item in reversed(items) if item.get("index") == fragment.get("index")), None)
     is_named = any((fragment.get(kind) or {}).get("name") for kind in ("function", "custom"))
     if (

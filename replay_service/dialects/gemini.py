@@ -151,7 +151,7 @@ def _read_result(result: Json) -> Message:
 
 
 def _call_id(call: Mapping[str, Any]) -> str:
-    """The model mostly gives none. Clients then make one up from the tool's name and the time, which is no part of it."""
+    """The model mostly gives none. One that a client made up from the tool's name and the time does not count."""
     call_id: str = optional(call, "id", str) or ""
     return "" if call_id.startswith(optional(call, "name", str) or "") else call_id
 

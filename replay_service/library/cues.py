@@ -118,6 +118,10 @@ class CueIndex:
         first = positions.index(position)
         return [self.cue(entry.cues[n]) for n in range(first, len(positions)) if positions[n] == position]
 
+    def follows_compaction(self, cue: Cue) -> bool:
+        """Whether the recorded request has fewer replies than the run had had by then."""
+        return self._positions[cue.number] not in (-1, cue.reply_count)
+
     def first_of(self, entry: Entry) -> Cue:
         """That of its first main turn, if it has one."""
         assert entry.cues is not None

@@ -75,7 +75,8 @@ class Dealer:
 
     def _count(self, run: str, cue: Cue, change: int) -> None:
         self._database().execute(
-            "INSERT INTO dealt VALUES (?, ?, ?, ?) ON CONFLICT (run, recording, turn) DO UPDATE SET times = times + excluded.times",
+            "INSERT INTO dealt VALUES (?, ?, ?, ?) "
+            "ON CONFLICT (run, recording, turn) DO UPDATE SET times = times + excluded.times",
             [run, cue.recording, cue.turn_index, change],
         )
 

@@ -299,7 +299,7 @@ class Matcher:
             turn=cue.turn,
             recording=entry,
             cue=cue,
-            shifted=differences.shifted,
+            shifted=differences.shifted or (not entry.by_proxy and self._cues.follows_compaction(cue)),
             results=lambda: differences.results,
             nearest=partial(first_difference, differences),
         )
