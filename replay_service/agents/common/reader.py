@@ -40,6 +40,7 @@ class Reader:
     after_preamble: bool = False  # other records may come before the first that it recognises
     console_line: bytes | None = None  # a pattern for a line of it, where a harness mixes stderr in
     converted: bool = False  # written from an agent's own log, which holds more
+    one_record_a_line: bool = False  # an agent appends to it, so a line that is not JSON costs only that line
     single_requests: bool = False  # a file may hold just one request of a run
 
 
