@@ -60,6 +60,9 @@ class Settings:
     include_errored: Annotated[
         bool, Option("Also take rollouts that their harness marks as errored.", None, "serve sweep inspect import")
     ] = False
+    skip_damaged: Annotated[
+        bool, Option("Skip a damaged log, and go on with the others.", None, "serve sweep inspect import")
+    ] = False
 
     tokenizer: Annotated[
         str | None, Option("Cut replies with this Hugging Face tokenizer, not the built-in splitter.", "NAME_OR_PATH")

@@ -29,14 +29,11 @@ _PROBLEMS = {
     "not linear": "some call does not extend the one before: it replays, but is unfit for RL training",
 }
 
-SkipDamaged = Annotated[bool, typer.Option("--skip-damaged", help="Skip a damaged log in a folder, and go on.")]
-
 
 @with_options("import")
 def import_logs(
     sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Files or folders of logs.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Written whole, or not at all.")],
-    skip_damaged: SkipDamaged = False,
     **options: object,
 ) -> None:
     """Convert logs in any format that we read to one file in ours."""
@@ -51,7 +48,13 @@ def import_logs(
 
     recording.write(
         output,
-        load(sources, report, include_errored=settings.include_errored, skip_damaged=skip_damaged, progress=progress),
+        load(
+            sources,
+            report,
+            include_errored=settings.include_errored,
+            skip_damaged=settings.skip_damaged,
+            progress=progress,
+        ),
     )
     formats = ", ".join(f"{count} {name}" for name, count in report.read.most_common())
     print(f"Wrote {counted(report.read.total(), 'trajectory', 'trajectories')} to {printable(str(output))}: {formats}.")
@@ -64,7 +67,6 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list, not a table.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any trajectory has a problem.")] = False,
     show: Annotated[str | None, typer.Option("--show", metavar="ID", help="Print this task turn by turn.")] = None,
-    skip_damaged: SkipDamaged = False,
     **options: object,
 ) -> None:
     """Tell whether logs will replay.
@@ -72,7 +74,7 @@ def inspect(
     It checks ids, usage, rebuilt turns, and whether each call extends the one before.
     """
     settings, report = Settings.of(**options), LoadReport()
-    trajectories = load(paths, report, include_errored=settings.include_errored, skip_damaged=skip_damaged)
+    trajectories = load(paths, report, include_errored=settings.include_errored, skip_damaged=settings.skip_damaged)
     with Library(trajectories, Selection.of(settings)) as library:
         rows = list(summaries(library))
         if show is not None:

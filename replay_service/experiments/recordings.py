@@ -36,5 +36,6 @@ class Recordings:
 
 
 def open_library(settings: SweepSettings, report: LoadReport) -> Library:
-    trajectories = load([Path(path) for path in settings.paths], report, include_errored=settings.include_errored)
+    paths = [Path(path) for path in settings.paths]
+    trajectories = load(paths, report, include_errored=settings.include_errored, skip_damaged=settings.skip_damaged)
     return Library(trajectories, Selection(settings.tasks, settings.excluded_tasks, settings.task_pattern))

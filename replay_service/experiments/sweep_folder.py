@@ -41,6 +41,11 @@ class SweepSettings(Struct, kw_only=True):
     serve_options: list[str] = []
     fail_on: list[Condition] = []
 
+    @property
+    def skip_damaged(self) -> bool:
+        """The sweep must load the same recordings as its service."""
+        return "--skip-damaged" in self.serve_options
+
 
 class Planned(Struct):
     """One trial of every level."""

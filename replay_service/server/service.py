@@ -77,7 +77,7 @@ class Service:
 
 def _load_library(settings: Settings) -> Library:
     report = LoadReport()
-    trajectories = load_packed(settings.paths, report, settings.include_errored)
+    trajectories = load_packed(settings.paths, report, settings.include_errored, settings.skip_damaged)
     library = Library(trajectories, Selection.of(settings))
     for warning in report.warnings[:_MOST_WARNINGS]:
         log.warning("%s", warning)
