@@ -93,6 +93,14 @@ class Settings:
         bool, Option("Serve an empty reply when a tool's status differs from the recording.")
     ] = False
 
+    on_end: Annotated[
+        Literal["miss", "stop"] | None,
+        Option("Past the last turn of a run that timed out: a miss (default), or a reply that stops the agent."),
+    ] = None
+    live_from: Annotated[
+        int | None,
+        Option("Replay the turns before this one, counted from 0, and send the rest to --upstream.", "TURN", minimum=0),
+    ] = None
     on_repeat: Annotated[
         Literal["last", "next"] | None,
         Option("Which reply a request gets that was recorded several times: the last (default), or each in turn."),
@@ -147,7 +155,7 @@ class Settings:
 
     @property
     def forwards(self) -> bool:
-        return "forward" in (self.on_miss, self.on_divergence)
+        return "forward" in (self.on_miss, self.on_divergence) or self.live_from is not None
 
     @property
     def fault_rates(self) -> dict[FaultKind, float]:
@@ -157,9 +165,9 @@ class Settings:
         if sum(self.fault_rates.values()) > 1 + 1e-9:
             raise UserError("the rates of --fault add up to more than 1")
         if self.forwards and not self.upstream:
-            raise UserError("`forward` needs --upstream")
+            raise UserError(f"{'`forward`' if self.live_from is None else '--live-from'} needs --upstream")
         if self.paths and (self.upstream or self.output) and not self.forwards:
-            raise UserError("--upstream and --output need --on-miss forward or --on-divergence forward")
+            raise UserError("--upstream and --output need --on-miss forward, --on-divergence forward or --live-from")
         if self.output and self.workers > 1:
             raise UserError("--output needs --workers 1: one process sorts the calls into trajectories")
 

@@ -211,6 +211,7 @@ class Trajectory(_Value, frozen=True):
     source: str | None = None  # the file that it was first read from
     attempt: Count | None = None  # the number that the recorder was given
     scope: str | None = None  # equal for runs that the recorder got under one session header and run label
+    cut_short: bool = False  # its harness stopped the agent, which had not finished
 
     @property
     def linear(self) -> bool:

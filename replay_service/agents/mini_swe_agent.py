@@ -17,7 +17,7 @@ from replay_service.agents.profile import (
 from replay_service.dialects import responses
 from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
-from replay_service.trajectory import Message, Trajectory, Turn
+from replay_service.trajectory import Message, Text, ToolCall, Trajectory, Turn
 
 _FORMAT = "mini-swe-agent-"
 _RETURN_CODE = re.compile(r"<returncode>(-?\d{1,9})</returncode>")
@@ -104,6 +104,15 @@ def _status(result: Message, tool: str) -> ToolStatus | None:
     return ToolStatus.of_exit(found[1]) if (found := _LEADING_CODE.match(result.text)) else None
 
 
+def _submit(last: Turn) -> Turn:
+    """In the form of its recorded commands: a tool call, or a fenced block."""
+    command = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+    if last.calls:
+        return Turn((ToolCall("call_submit", "bash", f'{{"command": "{command}"}}'),), "tool_calls")
+    fence = re.search(r"```(\w*bash\w*)", last.text)
+    return Turn((Text(f"```{fence[1] if fence else 'bash'}\n{command}\n```"),))
+
+
 PROFILE = Profile(
     name="mini-swe-agent",
     readers=(
@@ -122,5 +131,6 @@ PROFILE = Profile(
     ),
     opening_marks=(r"Please solve this issue: [\s\S]*\n\nYou can execute bash commands and edit files",),
     output_starts=(r"\s*<(?:returncode|exception)>", r'\s*\{\s*"returncode":', r"The last command <command>"),
+    closing_turn=_submit,
     status_readers=(_status,),
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from replay_service.agents.common.reader import Reader
-from replay_service.trajectory import Message, Trajectory
+from replay_service.trajectory import Message, Trajectory, Turn
 
 EXIT_CODE = r"(-?\d{1,10})"
 ENDING_CHARACTERS = 100  # of a tool's result, in which a closing status line is looked for
@@ -92,6 +92,9 @@ class Profile:
     file_tools: frozenset[str] = frozenset()  # their output is a file's text, which other agents' patterns could fit
     silent_success: Mapping[str, ToolStatus] = field(default_factory=dict)  # by tool: a result that states no status
     failure_endings: tuple[str, ...] = ()  # patterns for a closing line that it adds to a failed command only
+
+    # Given the last recorded turn, a reply on which the agent stops. Without it, that is an empty one.
+    closing_turn: Callable[[Turn], Turn] | None = None
 
     # Its side calls, as patterns for lower-case text
     side_call_phrases: tuple[str, ...] = ()

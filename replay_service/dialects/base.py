@@ -32,6 +32,7 @@ Event = tuple[bytes, int]  # a server-sent event, and the tokens in it
 
 # Replies must not depend on when they are served, and some clients take 0 for "missing".
 _FALLBACK_CREATED = 1_700_000_000
+_NUMBER = re.compile(r"\s*[0-9]{1,18}(?:\.[0-9]*)?\s*")
 # Fields of a request that label it, and ask nothing of the model.
 _LABELS = {"metadata", "client_metadata", "user", "safety_identifier", "prompt_cache_key", "labels"}
 _TOOL_FIELDS = {"type", "name", "description", "parameters", "input_schema", "function", "cache_control"}
@@ -207,6 +208,8 @@ def count_in(source: Any, *path: str) -> int:
     """A token count from a usage object, 0 where it has none."""
     for name in path:
         source = source.get(name) if isinstance(source, dict) else None
+    if isinstance(source, str) and _NUMBER.fullmatch(source):  # as after a trip through a spreadsheet
+        source = float(source)
     return int(source) if isinstance(source, int | float) and 0 < source < 2**63 else 0
 
 

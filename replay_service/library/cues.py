@@ -128,6 +128,10 @@ class CueIndex:
         main = (cue for cue in map(self.cue, entry.cues) if cue.kind == Kind.MAIN)
         return next(main, self.cue(entry.cues.start))
 
+    def last_of(self, entry: Entry) -> Cue:
+        """That of its last main turn."""
+        return next(cue for cue in map(self.cue, reversed(entry.cues or ())) if cue.kind == Kind.MAIN)
+
     def of_turn(self, entry: Entry, turn_index: int) -> list[Cue]:
         """The cue of the request that was sent for this turn."""
         numbers = entry.cues or range(0)

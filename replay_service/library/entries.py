@@ -25,6 +25,7 @@ class Entry(Struct, kw_only=True):
     by_proxy: bool  # it holds its requests exactly, as no log does
     has_prompts: bool
     calls_tools: bool
+    cut_short: bool
     is_marked: bool  # its prompt holds its id
     heading: str | None  # the rest of that line, where the id is only its first word
     examples: int = 0  # replies in its first request, which the agent brought along

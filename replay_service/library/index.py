@@ -173,6 +173,7 @@ class Library:
             by_proxy=bool(header.turns) and all(turn.ask for turn in header.turns),
             has_prompts=header.key is None,
             calls_tools=isinstance(item, Packed) or any(turn.calls or turn.tools for turn in main),
+            cut_short=header.cut_short,
             is_marked=marker is not None,
             heading=self.markers.heading(opening) if marker else None,
             examples=sum(message.role == "assistant" for message in first),

@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 from urllib.parse import quote, unquote_to_bytes
 
+from msgspec.structs import replace
 from starlette.types import Receive, Scope
 
 from replay_service.dialects import DIALECTS
@@ -26,11 +27,12 @@ def header_value(text: str) -> bytes:
 
 
 class Exchange:
-    __slots__ = ("_receive", "address", "headers", "scope", "transport")
+    __slots__ = ("_receive", "address", "headers", "instance", "scope", "transport")
 
     def __init__(self, scope: Scope, receive: Receive, transport: Transport) -> None:
         self.scope, self._receive, self.transport = scope, receive, transport
         self.address = address_of(scope)
+        self.instance: str | None = None  # the id of the recording that it matched, under which it is recorded
         self.headers: dict[str, str] = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
 
     @property
@@ -60,14 +62,14 @@ class Exchange:
         return await read_body(self.headers, self.transport, self._receive, limit)
 
     def observed(self, body: bytes) -> ObservedRequest:
-        address = self.address
+        address, pin = self.address, self.pin()
         return ObservedRequest(
             method=self.scope["method"],
             route=address.route,
             url=CallUrl(address.model, address.action, self.scope["query_string"]),
             dialect=address.dialect if self.is_model_call else None,
             headers=self.headers,
-            pin=self.pin(),
+            pin=pin if pin.instance or not self.instance else replace(pin, instance=self.instance),
             body=body,
         )
 

@@ -18,7 +18,7 @@ from replay_service.matching.outcome import DivergenceKind, DriftKind, MissReaso
 from replay_service.trajectory import OTHER_API
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-OUTCOMES = ("hit", "shifted", "diverged", "miss", "refused", "forwarded", "fault", "invalid")
+OUTCOMES = ("hit", "shifted", "diverged", "miss", "refused", "ended", "forwarded", "fault", "invalid")
 _APIS = [*(dialect.name for dialect in DIALECTS), OTHER_API]
 
 # name: (help, {label: values})

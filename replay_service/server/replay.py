@@ -142,13 +142,18 @@ class Replayer:
         except InvalidRequest:
             self._take_back(plan, exchange)
             raise
-        action = self._action(outcome)
-        reply = _reply(request, outcome, recorded=action == "continue")
+        exchange.instance = outcome.recording.name if outcome.recording and outcome.recording.has_id else None
+        closing = self._closing_turn(outcome)
+        action = "stop" if closing else self._action(outcome)
+        reply = _reply(request, outcome, recorded=action == "continue", otherwise=closing or Turn(()))
+        if closing is not None or (self._is_live(outcome) and (outcome.left_recording or outcome.miss)):
+            outcome = Outcome(key=outcome.key, turn=outcome.turn, recording=outcome.recording)  # as was asked for
         fault = self._faults.draw(observed.pin.run, reply.id) if self._faults and action == "continue" else None
         # After a stall the reply still arrives. After any other fault the agent asks again, and is counted then.
         answered = fault in (None, "stall")
         is_refused = action == "error" and not (outcome.miss or outcome.divergence)
         name = "fault" if fault else "forwarded" if action == "forward" else "refused" if is_refused else outcome.name
+        name = "ended" if closing else name
         self._metrics.count("requests", exchange.api, name)
         plan.headers += _headers_of(outcome, name)
         if not answered or action != "continue":
@@ -174,13 +179,15 @@ class Replayer:
             if fault:
                 self._add_fault(plan, plan.script, fault, reply.turn)
             if answered and self._service.recorder:
-                self._record(plan, observed, reply, form)
+                self._record(plan, exchange.observed(observed.body), reply, form)
         return plan
 
     def _action(self, outcome: Outcome) -> DivergencePolicy:
         settings = self._settings
-        if outcome.left_recording and settings.forwards:
+        if self._is_live(outcome) or (outcome.left_recording and settings.forwards):
             return "forward"  # once a run is live, its turns are in no recording
+        if outcome.miss == "side_call" and settings.live_from is not None:
+            return "forward"  # the live turns may have called for it
         if outcome.miss:  # an empty stop is no answer on another route
             return "error" if (outcome.miss, settings.on_miss) == ("unknown_route", "stop") else settings.on_miss
         if outcome.divergence == "tool_status" and settings.validate_observations:
@@ -190,6 +197,20 @@ class Replayer:
         if settings.strict and (outcome.drift or outcome.divergence):
             return "forward" if settings.on_miss == "forward" else "error"
         return "continue"
+
+    def _is_live(self, outcome: Outcome) -> bool:
+        start = self._settings.live_from
+        return start is not None and outcome.turn >= start
+
+    def _closing_turn(self, outcome: Outcome) -> Turn | None:
+        """With `--on-end stop`, what a run gets that timed out where its recording ends."""
+        entry, cues = outcome.recording, self._library.cues
+        if not (outcome.miss == "exhausted" and self._settings.on_end == "stop" and entry and entry.cut_short):
+            return None
+        if self._is_live(outcome):
+            return None
+        last = cues.last_of(entry)
+        return entry.profile.closing_turn(cues.turn(last.reply)) if entry.profile.closing_turn else Turn(())
 
     def _take_back(self, plan: _Plan, exchange: Exchange) -> None:
         if plan.dealt and self._service.dealer:
@@ -249,11 +270,11 @@ def _status_and_code(dialect: Dialect, outcome: Outcome) -> tuple[int, str]:
     return dialect.miss_status, f"replay_{outcome.miss or ('divergence' if outcome.divergence else 'drift')}"
 
 
-def _reply(request: Request, outcome: Outcome, recorded: bool) -> Reply:
-    """The recorded turn, or an empty one. Ids differ by turn: some agents merge turns that share one."""
+def _reply(request: Request, outcome: Outcome, recorded: bool, otherwise: Turn = Turn(())) -> Reply:
+    """The recorded turn, or `otherwise`. Ids differ by turn: some agents merge turns that share one."""
     recording, cue = outcome.recording, outcome.cue
     model = request.model or (recording and recording.model) or "replay"
     if recorded and recording and cue and outcome.reply:
         return Reply(outcome.reply, f"{recording.id}_{cue.turn_index}", model, request.include_usage)
     replies = sum(message.role == "assistant" for message in request.messages)
-    return Reply(Turn(()), f"stop_{replies}", model, request.include_usage)
+    return Reply(otherwise, f"stop_{replies}", model, request.include_usage)
