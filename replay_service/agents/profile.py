@@ -39,6 +39,7 @@ class LoggedTrial:
     reward: float | None = None
     failure: str | None = None  # why it did not run to a verdict
     durations: tuple[float | None, ...] = ()  # of each model call
+    timed_out: bool = False  # the harness stopped the agent
     marker_wins: bool = False  # an id in the prompt comes before `instance_id`
 
 

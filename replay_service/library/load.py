@@ -115,7 +115,7 @@ def _in_trial(trajectory: Trajectory, trial: LoggedTrial) -> Trajectory:
         )
     instance_id = None if trial.marker_wins and _has_marker(trajectory) else trial.instance_id
     reward = trajectory.reward if trial.reward is None else trial.reward
-    return replace(trajectory, turns=turns, instance_id=instance_id, reward=reward)
+    return replace(trajectory, turns=turns, instance_id=instance_id, reward=reward, cut_short=trial.timed_out)
 
 
 def _has_marker(trajectory: Trajectory) -> bool:
