@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from replay_service.agents.profile import (
-    Profile,
-)
-from replay_service.dialects.base import objects, text_of
-from replay_service.files.records import LogFile
-from replay_service.trajectory import Message
+from replay_service.agents.profile import Profile
+from replay_service.dialects.base import text_of
+from replay_service.trajectory import Text, Turn
 
 NAME = "terminus-2"
 SUMMARISER = "terminus-2-summarization"
@@ -44,10 +41,14 @@ def reply_text(
     if saved and any(pieces) and all(_holds(saved, piece) for piece in pieces):
         return saved, False
     done = any(call["function_name"] == _DONE for call in calls)
+    return _written(parser, analysis, plan, commands, done), True
+
+
+def _written(parser: str | None, analysis: str, plan: str, commands: Sequence[dict[str, Any]], done: bool) -> str:
     if parser == "xml":
-        return _xml(analysis, plan, commands, done), True
+        return _xml(analysis, plan, commands, done)
     reply = {"analysis": analysis, "plan": plan, "commands": commands, "task_complete": done}
-    return json.dumps(reply, indent=2, ensure_ascii=False), True
+    return json.dumps(reply, indent=2, ensure_ascii=False)
 
 
 def _saved_response(folder: Path, episode: str) -> str | None:
@@ -75,18 +76,10 @@ def _xml(analysis: str, plan: str, commands: Sequence[dict[str, Any]], done: boo
     )
 
 
-def questions(references: Sequence[dict[str, Any]], file: LogFile) -> list[Message]:
-    """The exchange that follows the task in the history after a summary. Only a sibling file has it."""
-    for reference in references:
-        name = Path(reference.get("trajectory_path") or "").name
-        if name.endswith("-questions.json") and (path := file.path.with_name(name)).is_file():
-            document: Any = next(LogFile(path, lambda warning: None).records(), {})
-            return [
-                Message("assistant" if step["source"] == "agent" else "user", text_of(step.get("message")))
-                for step in objects(document, "steps")
-            ]
-    file.warn("the files of a summarisation are missing, so a replay cannot get past it")
-    return []
+def _closing_turn(last: Turn) -> Turn:
+    """It takes an empty reply for a mistake, and asks again without end."""
+    parser = "xml" if "<response>" in last.text else "json"
+    return Turn((Text(_written(parser, "The recording ends here.", "Stop.", [], done=True)),))
 
 
 PROFILE = Profile(
@@ -98,5 +91,6 @@ PROFILE = Profile(
     output_starts=("New Terminal Output:", "Current Terminal Screen:", "Current terminal state:"),
     quoted_output=(r"\*\*Current Terminal Screen:\*\*[\s\S]*",),
     task_templates=(r"You are an AI assistant.*?\nTask Description:\n(.*)\nCurrent terminal state:",),
-    side_call_phrases=("hand off your work",),
+    closing_turn=_closing_turn,
+    side_call_phrases=("hand off your work", "picking up work from a previous", "the next agent has a few questions"),
 )

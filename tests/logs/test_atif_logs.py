@@ -75,17 +75,99 @@ def test_terminus_saved_responses_are_used_where_they_fit(tmp_path):
     assert (run.turns[0].text, [turn.rebuilt for turn in run.turns]) == (saved, [False, True])
 
 
-def test_terminus_summarisation(tmp_path):
-    name = "trajectory.summarization-1-questions.json"
-    references = {"results": [{"subagent_trajectory_ref": [{"trajectory_path": name}]}]}
-    handoff = [{"source": "system", "message": "", "observation": references}, {"source": "user", "message": "Answers"}]
-    write(tmp_path / "trajectory.json", atif([PROSE, *handoff, DONE], "terminus-2"))
-    assert "summarisation are missing" in read(tmp_path)[1].warnings[0]
+def write_summary(folder, copied_steps):
+    """Returns the steps that stand for it in the run's own file."""
+    references = []
+    for kind in ("summary", "questions", "answers"):
+        copied = [atif_step("Plan: copied", is_copied_context=True)] * (copied_steps - 1)
+        steps = [*copied, {"source": "user", "message": f"{kind}?"}, atif_step(f"Plan: {kind}")]
+        name = f"trajectory.summarization-1-{kind}.json"
+        write(folder / name, atif(steps, f"terminus-2-summarization-{kind}", {"parent_session_id": "s1"}))
+        references.append({"trajectory_path": name})
+    note = {"source": "system", "message": "", "observation": {"results": [{"subagent_trajectory_ref": references}]}}
+    return [note, {"source": "user", "message": "Go on."}]
 
-    asking = atif([atif_step("Plan: which?")], "terminus-2-summarization-questions", {"parent_session_id": "s1"})
-    write(tmp_path / name, {**asking, "session_id": "s2"})
-    write(tmp_path / "trajectory.cont-1.json", atif([DONE], "terminus-2", {"continuation_index": 1}))
-    continuation, main, questions = read(tmp_path)[0]
-    assert [text for _, text in histories(main)[-1]] == [TASK, TASK, "Plan: which?", "Answers"]
-    assert (questions.agent, questions.parent_session, questions.turns[0].text) == ("terminus-2", "s1", "Plan: which?")
-    assert (continuation.session, continuation.parent_session) == ("s1-cont-1", "s1")
+
+@pytest.mark.parametrize(("copied_steps", "replies_sent"), [(2, 2), (1, 1)])
+def test_a_terminus_summary_is_three_side_calls(tmp_path, copied_steps, replies_sent):
+    steps = [atif_step("{1}", result="one"), atif_step("{2}", result="two"), *write_summary(tmp_path, copied_steps)]
+    write(tmp_path / "trajectory.json", atif([*steps, DONE], "terminus-2"))
+    (run,), report = read(tmp_path)
+    sent = [TASK, "{1}", "one", "{2}"][: 2 * replies_sent]
+    assert [(turn.side, [message.text for message in request]) for turn, request in run.requests()][2:] == [
+        (True, [*sent, "summary?"]),
+        (True, ["questions?"]),
+        (True, [*sent, "summary?", "Plan: summary", "answers?"]),
+        (False, [TASK, "questions?", "Plan: questions", "Go on."]),
+    ]
+    assert not report.warnings
+
+
+def test_a_terminus_summary_without_its_files_is_told(tmp_path):
+    write(tmp_path / "trajectory.json", atif([PROSE, *write_summary(tmp_path / "elsewhere", 1), DONE], "terminus-2"))
+    assert "summarisation are missing" in read(tmp_path / "trajectory.json")[1].warnings[0]
+
+
+def test_a_terminus_continuation_names_its_parent(run_of):
+    run = run_of(atif([DONE], "terminus-2", {"continuation_index": 1}))
+    assert (run.session, run.parent_session) == ("s1-cont-1", "s1")
+
+
+def block(text, tokens, **extra):
+    """A step as Harbor's older converters wrote it. `text` is a call's id if it starts with `c`."""
+    more = {"metrics": tokens and {"prompt_tokens": tokens, "completion_tokens": 9}, "extra": extra}
+    if text.startswith("c"):
+        return atif_step(f"Executed Read {text}", (text, "Read", PARSED), result="read", **more)
+    return atif_step(text, **more)
+
+
+def replies(run):
+    return [(turn.text, *(call.id for call in turn.calls)) for turn in run.turns]
+
+
+@pytest.mark.parametrize("repeated", [100, None])
+def test_the_blocks_of_one_call_are_one_turn(run_of, repeated):
+    steps = [block("Both.", 100), block("c1", repeated), block("c2", repeated), block("c3", 200), block("End.", 300)]
+    run = run_of(atif(steps, "claude-code"))
+    assert replies(run) == [("Both.", "c1", "c2"), ("", "c3"), ("End.",)]
+    assert [role for role, _ in histories(run)[1]] == ["user", "assistant", "tool", "tool"]
+    assert run.turns[0].usage == Usage(100, 9)
+
+
+def test_whole_calls_stay_apart_whatever_their_token_counts(run_of):
+    whole = atif_step("First.", ("c1", "Read", PARSED), result="read", metrics={"prompt_tokens": 100})
+    assert replies(run_of(atif([whole, block("End.", 100)], "claude-code"))) == [("First.", "c1"), ("End.",)]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_side_chains_are_runs_of_their_own(tmp_path, named):
+    first, second = ({"is_sidechain": True, "agent_id": name if named else None} for name in "ab")
+    steps = [
+        block("c1", 100),
+        {"source": "user", "message": "Look here.", "extra": first},
+        block("c2", 10, **first),
+        block("Here.", 20, **first),
+        {"source": "user", "message": "Look there.", "extra": second},
+        block("There.", 10, **second),
+        block("End.", 200),
+    ]
+    runs, report = read(write(tmp_path / "log", atif(steps, "claude-code")))
+    assert list(map(replies, runs)) == [[("", "c1"), ("End.",)], [("", "c2"), ("Here.",)], [("There.",)]]
+    assert ([run.parent_session for run in runs], report.warnings) == ([None, "s1", "s1"], [])
+
+
+def test_codex_calls_keep_their_kind_and_their_bytes(run_of):
+    details = {
+        "c1": {"raw_arguments": "text(1)", "item_type": "custom_tool_call"},
+        "c2": {"raw_arguments": '{"input":  "x"}', "item_type": "function_call"},
+    }
+    calls = ("c1", "exec", {"input": "text(1)"}), ("c2", "say", {"input": "x"}), ("w1", "web_search_call", {})
+    (turn,) = run_of(atif([atif_step("", *calls, extra={"tool_call_details": details})], "codex")).turns
+    assert [(call.arguments, call.freeform) for call in turn.calls] == [("text(1)", True), ('{"input":  "x"}', False)]
+    assert turn.parts[-1].item["type"] == "web_search_call"
+
+
+@pytest.mark.parametrize("unread", [{"toolCalls": [{}]}, {"message": [{"type": "image", "source": {}}]}])
+def test_what_a_reply_loses_is_told(tmp_path, unread):
+    _, report = read(write(tmp_path / "log", atif([{**atif_step(ANSWER), **unread}])))
+    assert "is served without" in report.warnings[0]

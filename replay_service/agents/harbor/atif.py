@@ -6,116 +6,120 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service import jsontext
-from replay_service.agents import terminus
+from replay_service.agents import claude_code, terminus
 from replay_service.agents.common.chatlog import ChatLog
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, id_of, tools_of
-from replay_service.dialects.base import count_in, objects, text_of
+from replay_service.agents.harbor import summaries
+from replay_service.agents.harbor.replies import reply_of, results_after, warn_of_unread
+from replay_service.agents.harbor.steps import Step, chains_of, grouped_by_call, is_split_by_block, results_of
+from replay_service.dialects.base import objects, text_of
 from replay_service.files.records import LogError, LogFile
-from replay_service.trajectory import Message, Part, Reasoning, Text, ToolCall, Trajectory, Turn, Usage
+from replay_service.trajectory import Message, Reasoning, Text, Trajectory, Turn
 
 _SCHEMA = "ATIF-v"
-_PLACEHOLDERS = ("(no assistant text)", "(tool use)")
+_NO_MODEL = "<synthetic>"  # the model of a message that Claude Code wrote itself
 
 
 class _StepHistory:
     def __init__(self, document: dict[str, Any], file: LogFile) -> None:
         self._file = file
         self._settings = dig(document, "agent", "extra") or {}
-        self.agent: str = dig(document, "agent", "name") or ""
-        self._is_summariser = self.agent.startswith(terminus.SUMMARISER)
-        self._is_terminus = self.agent.startswith(terminus.NAME)
-        if self._is_terminus:
-            self.agent = terminus.NAME
+        self._agent = _agent_of(document)
+        self._is_summariser = str(dig(document, "agent", "name")).startswith(terminus.SUMMARISER)
+        self._is_terminus = self._agent == terminus.NAME
+        self._replies = 0
         self.log = ChatLog(() if self._is_terminus else tools_of(dig(document, "agent", "tool_definitions")))
 
-    def take(self, step: dict[str, Any]) -> None:
+    def take(self, steps: list[Step]) -> None:
+        """One step, or the steps of one model call."""
+        step = steps[0]
         match step["source"]:
             case "user":
-                self.log.add(Message("user", text_of(step.get("message"))))
+                self._take_prompt(text_of(step.get("message")))
             case "system":
                 self._take_system(step)
-            case "agent" if step.get("llm_call_count") != 0:  # 0: the harness acted without the model
-                self._take_reply(step)
+            case "agent" if step.get("llm_call_count") == 0 or step.get("model_name") == _NO_MODEL:
+                pass  # the agent acted without the model
             case "agent":
-                pass
+                self._take_reply(steps)
             case source:
                 raise ValueError(f"step {step.get('step_id')} has the unknown source {source!r:.40}")
 
-    def _take_system(self, step: dict[str, Any]) -> None:
+    def _take_prompt(self, text: str) -> None:
+        if self._agent == claude_code.PROFILE.name and text.startswith(claude_code.PROFILE.compaction_marks):
+            self.log.messages = []
+        self.log.add(Message("user", text))
+
+    def _take_system(self, step: Step) -> None:
         """Once the run is under way, a system step is the harness's note to the reader."""
-        results = _results(step)
+        results = results_of(step)
         references = [reference for result in results for reference in objects(result, "subagent_trajectory_ref")]
         if self._is_terminus and references:
-            self.log.messages = self.log.messages[:1] + terminus.questions(references, self._file)
+            summaries.add_summary(self.log, references, self._file)
         elif dig(step, "extra", "context_management", "boundary") == "replace":
             system = [message for message in self.log.messages if message.role == "system"]
             summary = [Message("user", text_of(result["content"])) for result in results if result.get("content")]
             self.log.messages = system + summary
         elif all(message.role == "system" for message in self.log.messages):
-            self.log.add(Message("system", text_of(step.get("message"))))
+            # terminus-2 has no system prompt, whatever its older logs call the first message.
+            self.log.add(Message("user" if self._is_terminus else "system", text_of(step.get("message"))))
 
-    def _take_reply(self, step: dict[str, Any]) -> None:
-        turn = self._turn(step)
-        if step.get("is_copied_context"):
+    def _take_reply(self, steps: list[Step]) -> None:
+        turn = reply_of(steps, self._agent)
+        if self._is_terminus:
+            turn = self._as_terminus_wrote(turn, steps[0])
+        if steps[0].get("is_copied_context"):
             self.log.add(turn.as_message())
         else:
-            if (step.get("llm_call_count") or 1) > 1:
-                self._file.warn(f"step {step.get('step_id')} merges several model calls, and is served as one")
-                turn = replace(turn, rebuilt=True)
+            for step in steps:
+                warn_of_unread(step, self._file)
+                if (step.get("llm_call_count") or 1) > 1:
+                    self._file.warn(f"step {step.get('step_id')} merges several model calls, and is served as one")
+                    turn = replace(turn, rebuilt=True)
             self.log.reply(turn)
-        results = [result for result in _results(step) if result.get("content") is not None]
-        if turn.calls:
-            self.log.add(*(Message("tool", text_of(r["content"]), call_id=r.get("source_call_id")) for r in results))
-        elif results:
-            self.log.add(Message("user", "\n".join(text_of(result["content"]) for result in results)))
+            self._replies += 1
+        self.log.add(*results_after(turn, steps))
 
-    def _turn(self, step: dict[str, Any]) -> Turn:
-        text, logged = text_of(step.get("message")), objects(step, "tool_calls")
-        calls = [
-            ToolCall(
-                call.get("tool_call_id") or "", call["function_name"], jsontext.arguments_text(call.get("arguments"))
-            )
-            for call in logged
-        ]
-        rebuilt = not all(isinstance(call.get("arguments"), str) for call in logged)
-        is_summary = self._is_summariser and not logged and not step.get("is_copied_context")
-        if self._is_terminus and not is_summary and terminus.is_digest(text, logged, _results(step)):
-            folder, parser = self._file.path.parent, self._settings.get("parser")
-            text, rebuilt = terminus.reply_text(text, logged, parser, folder, len(self.log.turns))
-            calls = []
-        elif self._is_caption(text, calls):
-            text, rebuilt = "", True
-        parts: list[Part] = [Reasoning(step["reasoning_content"])] if step.get("reasoning_content") else []
-        if text:
-            parts.append(Text(text))
-        return Turn((*parts, *calls), usage=_usage(step.get("metrics")), rebuilt=rebuilt)
-
-    def _is_caption(self, text: str, calls: list[ToolCall]) -> bool:
-        """Text that a converter made up."""
-        if text in _PLACEHOLDERS or any(text == f"Executed {call.name} {call.id}" for call in calls):
-            return True
-        return self.agent == "openhands" and bool(calls)
+    def _as_terminus_wrote(self, turn: Turn, step: Step) -> Turn:
+        calls = objects(step, "tool_calls")
+        is_summary = self._is_summariser and not calls and not step.get("is_copied_context")
+        if is_summary or not terminus.is_digest(turn.text, calls, results_of(step)):
+            return turn
+        parser, folder = self._settings.get("parser"), self._file.path.parent
+        text, rebuilt = terminus.reply_text(turn.text, calls, parser, folder, self._replies)
+        reasoning = [part for part in turn.parts if isinstance(part, Reasoning)]
+        return replace(turn, parts=(*reasoning, Text(text)), rebuilt=rebuilt)
 
 
-def _results(step: dict[str, Any]) -> list[dict[str, Any]]:
-    return objects(step.get("observation") or {}, "results")
-
-
-def _usage(metrics: Any) -> Usage | None:
-    prompt, completion = count_in(metrics, "prompt_tokens"), count_in(metrics, "completion_tokens")
-    if not prompt and not completion:
-        return None
-    written = count_in(metrics, "extra", "cache_creation_input_tokens")
-    reasoning = count_in(metrics, "extra", "reasoning_tokens") or count_in(metrics, "extra", "reasoning_output_tokens")
-    return Usage(prompt, completion, count_in(metrics, "cached_tokens"), written, reasoning)
+def _agent_of(document: dict[str, Any]) -> str:
+    name: str = dig(document, "agent", "name") or ""
+    return terminus.NAME if name.startswith(terminus.NAME) else name
 
 
 def _trajectories(document: dict[str, Any], file: LogFile, parent: str | None) -> Iterator[Trajectory]:
-    run, steps = _StepHistory(document, file), objects(document, "steps")
-    for step in steps:
-        run.take(step)
+    agent, steps = _agent_of(document), objects(document, "steps")
+    session, parent = _sessions(document, file, parent)
+    split_by_block = is_split_by_block(agent, steps)
+    for number, chain in enumerate(chains_of(steps, file)):
+        run = _StepHistory(document, file)
+        for group in grouped_by_call(chain, split_by_block):
+            run.take(group)
+        models = [dig(document, "agent", "model_name"), *(step.get("model_name") for step in chain)]
+        yield Trajectory(
+            turns=run.log.turns,
+            model=next(filter(None, models[::-1] if number else models), None),
+            agent=agent or None,
+            session=f"{session}/{number}" if number else session,
+            parent_session=session if number else parent,
+            trailing=run.log.trailing,
+        )
+    for embedded in objects(document, "subagent_trajectories"):
+        yield from _trajectories(embedded, file, session)
+
+
+def _sessions(document: dict[str, Any], file: LogFile, parent: str | None) -> tuple[str, str | None]:
+    """The document's own session, and its parent's."""
     session = id_of(document.get("session_id")) or str(file.path)
     parent = parent or dig(document, "agent", "extra", "parent_session_id")
     if continuation := dig(document, "agent", "extra", "continuation_index"):
@@ -123,11 +127,7 @@ def _trajectories(document: dict[str, Any], file: LogFile, parent: str | None) -
         session = f"{parent}-cont-{continuation}"
     elif parent == session or (parent and not document.get("session_id")):  # a run's agents may share one id
         session = f"{parent}/{document.get('trajectory_id') or file.path.stem}"
-    model = dig(document, "agent", "model_name") or next(filter(None, (step.get("model_name") for step in steps)), None)
-    log = run.log
-    yield Trajectory(log.turns, None, None, model, run.agent or None, None, session, parent, log.trailing)
-    for embedded in objects(document, "subagent_trajectories"):
-        yield from _trajectories(embedded, file, session)
+    return session, parent
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
@@ -147,7 +147,7 @@ def _referring_session(file: LogFile) -> str | None:
     except LogError:
         return None  # it reports itself when it is loaded
     for step in dig(document, "steps") or ():
-        for result in _results(step):
+        for result in results_of(step):
             for reference in objects(result, "subagent_trajectory_ref"):
                 if Path(reference.get("trajectory_path") or "").name == file.path.name:
                     return id_of(dig(document, "session_id")) or str(main.path)

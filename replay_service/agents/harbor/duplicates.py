@@ -3,11 +3,14 @@
 from pathlib import Path
 
 from replay_service.agents.common.reader import Reader
+from replay_service.agents.harbor import summaries
 from replay_service.agents.profile import LoggedTrial, Neighbours
 from replay_service.trajectory import Trajectory
 
 
 def better_log(path: Path, reader: Reader, trial: LoggedTrial | None, neighbours: Neighbours) -> Path | None:
+    if reader.converted and (holder := summaries.log_that_holds(path, neighbours)):
+        return holder
     if trial is None or not (reader.converted or reader.single_requests):
         return None
     logs = neighbours.grouped(_agent_folder).get(_agent_folder(path), [])

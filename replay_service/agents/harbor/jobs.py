@@ -32,7 +32,14 @@ def _trial_with(logs: Path) -> LoggedTrial | None:
     failure = str(dig(exception, "exception_type") or exception) if exception and not rewards else None
     times = dig(outcome, "agent_result", "metadata", "api_request_times_msec")
     durations = tuple(map(seconds_of, times)) if isinstance(times, list) else ()
-    return LoggedTrial(logs=logs, instance_id=task, reward=_reward(rewards), failure=failure, durations=durations)
+    return LoggedTrial(
+        logs=logs,
+        instance_id=task,
+        reward=_reward(rewards),
+        failure=failure,
+        durations=durations,
+        timed_out=dig(exception, "exception_type") == "AgentTimeoutError",
+    )
 
 
 def _result_in(trial: Path) -> Any:
