@@ -14,9 +14,10 @@ from replay_service.errors import UserError
 from replay_service.files.documents import Document
 from replay_service.files.journal import JournalCall
 
-Condition = Literal["miss", "divergence", "drop", "failure"]
+Condition = Literal["miss", "divergence", "drop", "failure", "changed"]
 Status = Literal["passed", "failed", "errored"]
 
+PASSING_REWARD = 1.0
 LOCKS = (".sweep.lock", ".children.lock")
 _LEFTOVER_SECONDS = 60  # more than any guardian's grace
 
@@ -52,13 +53,17 @@ class Planned(Struct):
 
     number: int
     instance: str
-    attempt: int | None  # which recording; None where a harness runs the trial
+    attempt: int | None  # which recording; None where a harness ran the trials of a version 1 sweep
     recorded_turns: int | None
     has_prompt: bool
+    recorded_reward: float | None = None
+    recorded_timeout: bool = False  # the harness stopped the recorded agent too
+    source: str | None = None  # the recording's file
 
 
 class Sweep(Document):
     FORMAT = "replay-service-sweep"
+    VERSION = 2
 
     id: str  # every run id of the sweep starts with it
     settings: SweepSettings
@@ -68,6 +73,7 @@ class Sweep(Document):
 
 class Trial(Document, kw_only=True):
     FORMAT = "replay-service-trial"
+    VERSION = 2
 
     concurrency: int
     number: int
@@ -85,7 +91,12 @@ class Trial(Document, kw_only=True):
     directory: str | None = None  # this and the log are relative to the sweep's folder
     log: str | None = None
     calls: list[JournalCall] = field(default_factory=list)
-    calls_shared: bool = False  # a harness ran the task several times: the first of those trials holds all calls
+    calls_shared: bool = False  # the calls could not be tied to the task's trials, so the first of those holds all
+    paired_by_reward: bool = False  # no log says which recording it replayed, so equal rewards were paired first
+    exception: str | None = None  # what the harness says went wrong, even where it went on to a verdict
+    timed_out: bool = False  # the harness stopped the agent
+    verifier_output: str | None = None  # the end of it
+    recorded_verifier_output: str | None = None
 
 
 class Job(Document):

@@ -21,9 +21,10 @@ class ToolResult(Struct, omit_defaults=True):
     recorded_status: str | None  # "ok", "error" or "exit N"; None is unknown
     observed_status: str | None
     diverged: bool = False
-    command: str | None = None  # this and the excerpts only where status or output differ
-    recorded: str | None = None
+    command: str | None = None  # in version 1, only where status or output differ
+    recorded: str | None = None  # the excerpts only where status or output differ
     observed: str | None = None
+    output_changed: bool = False  # by more than dates, host names and the like
 
 
 class JournalCall(Struct, kw_only=True):
