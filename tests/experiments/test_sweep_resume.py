@@ -99,8 +99,8 @@ def test_errored_trials_run_again_and_failed_ones_do_not(tmp_path):
 
     for name in ("sweep.json", "levels/2/0000-a/trial.json"):
         copy = shutil.copytree(place.out, tmp_path / name.replace("/", "-"))
-        (copy / name).write_text(json.dumps({**json.loads((copy / name).read_text()), "version": 2}))
-        with pytest.raises(UserError, match="version 2 is newer"):
+        (copy / name).write_text(json.dumps({**json.loads((copy / name).read_text()), "version": 3}))
+        with pytest.raises(UserError, match="version 3 is newer"):
             cli("sweep", "--resume", copy)
         (copy / name).write_text('{"format": "replay-')
         with pytest.raises(UserError, match="is damaged"):
