@@ -88,9 +88,8 @@ class CueIndex:
     # Looking up
 
     def with_request(self, digests: Digests) -> list[Cue]:
-        """Those with these very messages, and this system prompt or none."""
-        found = self._group(hash((digests.messages, digests.system)))
-        return found + self._group(hash((digests.messages, 0))) if digests.system else found
+        """Those with these very messages and this system prompt."""
+        return self._group(hash((digests.messages, digests.system)))
 
     def after_replies(self, task: str, replies: int) -> list[Cue]:
         """Those whose request has exactly the replies of this digest."""

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from replay_service import jsontext
 from replay_service.agents import ANY_AGENT
+from replay_service.identity import identity
 from replay_service.library.task import fingerprint
 from replay_service.trajectory import Message, ToolCall, Turn
 
@@ -21,10 +24,17 @@ def is_sent_back_as(sent: Message, recorded: Message) -> bool:
     return all(map(_same_arguments, sent.calls, recorded.calls))
 
 
-def is_start_of(sent: Message, recorded: Turn) -> bool:
+def is_start_of(sent: Message, recorded: Message) -> bool:
     """Whether `sent` is what an agent kept of `recorded` when its stream was cut."""
     ids = [call.id for call in sent.calls]
     return recorded.text.strip().startswith(sent.text.strip()) and ids == [c.id for c in recorded.calls[: len(ids)]]
+
+
+def has_cut_start_before_it(sent: Message, recorded: Message) -> bool:
+    """Where an API joins replies that follow one another, what was kept of a cut one stands before the whole."""
+    start = sent.text.removesuffix(recorded.text)
+    has_same_calls = identity(replace(sent, text="")) == identity(replace(recorded, text=""))
+    return has_same_calls and start != sent.text and recorded.text.startswith(start.replace(recorded.text, ""))
 
 
 def delegated_prompts(turn: Turn) -> Iterator[str]:

@@ -11,10 +11,10 @@ from cachetools import LRUCache
 from replay_service import jsontext
 from replay_service.agents import ANY_AGENT, NO_AGENT
 from replay_service.agents.profile import Profile
-from replay_service.identity import ASSISTANT, SYSTEM, USER, History, arguments_of, identity
+from replay_service.identity import ASSISTANT, SYSTEM, TOOL, USER, History, arguments_of, identity
 from replay_service.library.cues import Cue, Kind
 from replay_service.library.index import Library
-from replay_service.library.replies import is_sent_back_as
+from replay_service.library.replies import has_cut_start_before_it, is_sent_back_as, is_start_of
 from replay_service.matching import status
 from replay_service.matching.query import Query
 from replay_service.trajectory import Message, Tool
@@ -26,7 +26,7 @@ Aspect = Literal["reply", "prompt", "length", "system", "tools", "model", "task"
 DIVERGING: dict[Aspect, str] = {
     "reply": "an assistant turn in the request is not the recorded one",
     "prompt": "a user message differs from the recording, or was not recorded",
-    "length": "the history has another number of turns than the recorded request",
+    "length": "the history has other turns than the recorded request",
 }
 
 
@@ -69,6 +69,8 @@ class Differences:
         """From the end backwards. Unless `thorough`, one changed output stands for all."""
         found: list[Aspect] = []
         sent = self.query.history
+        if self._exact and self.cue.kind & Kind.BRIDGE:
+            found.append("length")
         if self.query.digests.messages == self.cue.messages:
             return found
         for number, ours, theirs in reversed(self._aligned_steps()):
@@ -78,7 +80,7 @@ class Differences:
                 continue
             key = *now, None, *then, self._rules, number <= self.entry.examples, self._is_last(ours)
             found += self._verdicts.of(key, lambda: self._in_step(number, ours, theirs))  # noqa: B023
-        if self.query.digests.reply_count != self.cue.reply_count:
+        if len(self._steps[0]) != len(self._steps[1]):
             found += ["reply"] if self._has_foreign_reply() else ["length"] if self._exact else []
         return found
 
@@ -113,9 +115,16 @@ class Differences:
 
     # The history
 
+    @cached_property
+    def _steps(self) -> tuple[list[range], list[range]]:
+        ours, theirs = self.query.history.steps(), self.recorded.steps()
+        if len(ours) == len(theirs):
+            return ours, theirs
+        return _without_cut_replies(self.query.history, ours), _without_cut_replies(self.recorded, theirs)
+
     def _aligned_steps(self) -> list[tuple[int, range, range]]:
         """A step is a reply and what follows it; step 0 is the opening. Of unequal histories, only the ends align."""
-        ours, theirs = self.query.history.steps(), self.recorded.steps()
+        ours, theirs = self._steps
         if len(ours) == len(theirs):
             return list(zip(range(len(ours)), ours, theirs, strict=True))
         return [(len(theirs) - 1, ours[-1], theirs[-1])] if len(ours) > 1 and len(theirs) > 1 else []
@@ -162,7 +171,7 @@ class Differences:
         mask = self._library.texts.mask
         if identity(sent) == identity(recorded) or (not self._exact and is_sent_back_as(sent, recorded)):
             return True
-        return identity(sent, mask) == identity(recorded, mask)
+        return identity(sent, mask) == identity(recorded, mask) or has_cut_start_before_it(sent, recorded)
 
     def _has_foreign_reply(self) -> bool:
         """For histories that do not align: whether the request has a reply that the recording has nowhere."""
@@ -257,6 +266,18 @@ class Differences:
         lines += [f"{call.name}({arguments_of(call)})" for call in message.calls]
         lines += [f"[{attached.kind} {attached.content}]" for attached in message.attachments if with_attachments]
         return self._library.texts.mask("\n".join(filter(None, lines))).strip()
+
+
+def _without_cut_replies(history: History, steps: list[range]) -> list[range]:
+    """Some agents keep the start of a reply whose stream broke, before the whole one."""
+
+    def is_cut(step: range) -> bool:
+        if step is steps[0] or step is steps[-1] or TOOL in history.roles[step.start : step.stop]:
+            return False
+        is_followed_up = ANY_AGENT.prompts_in(history.messages(step, USER))
+        return not is_followed_up and is_start_of(history.message(step.start), history.message(step.stop))
+
+    return [step for step in steps if not is_cut(step)]
 
 
 def _name(tool: Tool) -> str:

@@ -23,6 +23,7 @@ class Query:
     def __init__(self, request: Request, pin: Pin, headers: Mapping[str, str], history: History | None = None) -> None:
         self.request, self.pin, self.headers = request, pin, headers
         self.history = history or History.of(_with_reference(request))
+        self.names_unknown_reply = history is None and request.continues is not None
         self.digests = self.history.digests()
 
     def with_history(self, history: History) -> "Query":

@@ -3,7 +3,13 @@
 import re
 from functools import cache
 
+from replay_service.agents import ANY_AGENT
 from replay_service.agents.profile import Profile
+from replay_service.identity import USER
+from replay_service.library.cues import Cue
+from replay_service.matching.query import Query
+from replay_service.matching.search import Search
+from replay_service.trajectory import Message
 
 # Words that give a side call away in a message that should not be there at all.
 _HINT = re.compile(r"\b(?:title|summary|summari[sz]\w+|compaction|hand[- ]?off)\b")
@@ -19,31 +25,53 @@ def _patterns(profile: Profile) -> tuple[re.Pattern[str], re.Pattern[str]]:
     )
 
 
-def is_worded_as_side_call(
-    profile: Profile, system: str, prompts: list[str], is_opening: bool, has_tools: bool
-) -> bool:
-    """By a request's own words. `prompts` are its user messages after the last reply."""
-    request, transcript = _patterns(profile)
-    if not is_opening:
-        return bool(prompts and request.search(prompts[-1][:_HEAD].lower()))
-    if has_tools:
+def is_worded_as_one(query: Query) -> bool:
+    """By a request's own header or words, with no recording to compare."""
+    prompts = _prompts_from_a_person(query, query.caller)
+    if query.declares_side_call or not prompts:
+        return query.declares_side_call
+    request, transcript = _patterns(query.caller)
+    texts = [text.lower() for text in query.caller.prompts_in(prompts)]
+    if query.digests.reply_count:
+        return any(request.search(text[:_HEAD]) for text in texts[-1:])
+    heads = (text[:_HEAD] for text in (query.history.system_text().lower(), *texts))
+    return not query.tools and (any(map(request.search, heads)) or any(map(transcript.search, texts)))
+
+
+def stands_in_for(search: Search, cue: Cue) -> bool:
+    """Whether the request is a side call where `cue` is a main one. Only words that the recording lacks count."""
+    query, entry, differences = search.query, search.entry(cue), search.differences(cue)
+    profile, is_opening = query.profile_for(entry), not query.digests.reply_count
+    if query.declares_side_call:
+        return not entry.by_proxy or bool(differences.in_history())
+    if not (prompts := _prompts_from_a_person(query, profile)):
         return False
-    texts = [text.lower() for text in (system, *prompts)]
-    return any(request.search(text[:_HEAD]) for text in texts) or any(map(transcript.search, texts[1:]))
-
-
-def has_side_call_words(
-    profile: Profile, sent: tuple[str, list[str]], recorded: tuple[str, list[str]], tools_are_gone: bool
-) -> bool:
-    """By the words that a request has and the recorded main call lacks. Each is a system prompt and user messages."""
-    (system, prompts), (recorded_system, recorded_prompts) = sent, recorded
+    ours, theirs = search.prompts(cue)
+    if (
+        is_opening
+        and ours != theirs
+        and search.library.delegated.intersection(map(hash, ANY_AGENT.prompts_in(prompts)))
+    ):
+        return True
+    if is_opening and not entry.has_prompts:
+        if is_worded_as_one(query):
+            return True
+        theirs = ours[-1:]  # the last message is taken for the task
     request, transcript = _patterns(profile)
-    text, known = "\n".join(prompts).lower(), "\n".join(recorded_prompts).lower()
+    text, known = "\n".join(ours).lower(), "\n".join(theirs).lower()
     added = text.replace(known, "", 1).strip()
     if any(pattern.search(added) and not pattern.search(known) for pattern in (request, transcript)):
         return True
-    hint = _HINT if tools_are_gone else request
-    if hint.search(system[:_HEAD].lower()) and not hint.search(recorded_system[:_HEAD].lower()):
-        return True
-    wraps_the_recorded = known in text and (len(prompts) > len(recorded_prompts) or tools_are_gone)
+    tools_are_gone = is_opening and entry.calls_tools and not query.tools
+    if is_opening and not query.tools:
+        system, recorded = (h.system_text()[:_HEAD].lower() for h in (query.history, differences.recorded))
+        if (hint := _HINT if tools_are_gone else request).search(system) and not hint.search(recorded):
+            return True
+    wraps_the_recorded = known in text and (len(ours) > len(theirs) or tools_are_gone)
     return wraps_the_recorded and _HINT.search(added[:_HEAD]) is not None
+
+
+def _prompts_from_a_person(query: Query, profile: Profile) -> list[Message]:
+    """The user messages after the last reply, unless they are a tool's output, which may say anything."""
+    prompts = query.history.messages(query.history.tail(), USER)
+    return [] if prompts and query.digests.reply_count and profile.is_output_by_its_start(prompts[-1]) else prompts

@@ -8,7 +8,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
+from operator import eq
 
 from msgspec.structs import replace
 
@@ -22,7 +23,7 @@ from replay_service.library.replies import delegated_prompts, is_sent_back_as
 from replay_service.library.task import TaskTexts
 from replay_service.matching.query import Query
 from replay_service.matching.ranking import narrowed
-from replay_service.matching.side_calls import is_worded_as_side_call
+from replay_service.matching.side_calls import is_worded_as_one
 from replay_service.matching.tasks import shows_compaction
 from replay_service.trajectory import OTHER_API, Message, Trajectory, Turn
 
@@ -75,7 +76,7 @@ class Sorter:
     def add(self, query: Query, turn: Turn, scope: str | None) -> None:
         """If writing fails, nothing has changed."""
         run, history = self._continued(query, scope)
-        is_side = turn.unread or (run is None and self._is_side_call(query))
+        is_side = turn.unread or (run is None and is_worded_as_one(query))
         if run is None and query.ask.api != OTHER_API:
             run = self._run_of(query, scope, is_side)
         tools = query.tools if is_side or run is None or run.tools != query.tools_digest else None
@@ -135,9 +136,9 @@ class Sorter:
             yield self._compacted(query, task)
         yield from self._asked_again(query)
         if last is not None:
+            yield self._rewritten(query, task)
             for digest in reversed(after_reply[:-1]):  # it extends a run's history, with replies of the agent's own
                 yield self._found("answered", digest)
-            yield self._rewritten(query, task)
         results = [message.call_id for message in query.tail if message.role == "tool"]
         if results and last is None:  # the provider keeps the history
             kept = {history.identities[n] for n in history.opening() if history.message(n).attachments}
@@ -178,7 +179,13 @@ class Sorter:
         runs = [
             run for run in runs if run.task == task or first in run.identities or shows_compaction(query) or run.scope
         ]
-        return narrowed(runs, lambda run: run.task == task, lambda run: len(sent.intersection(run.identities)))
+        backwards = history.identities[: history.roles.rindex(ASSISTANT) + 1][::-1]
+        return narrowed(
+            runs,
+            lambda run: sum(1 for _ in takewhile(bool, map(eq, backwards, reversed(run.identities)))),
+            lambda run: run.task == task,
+            lambda run: len(sent.intersection(run.identities)),
+        )
 
     def _compacted(self, query: Query, task: str) -> list[_OpenRun]:
         """The summary that a side call wrote now stands in the history, as a reply or inside a prompt."""
@@ -207,15 +214,6 @@ class Sorter:
             first = self._found("session", child.scope)[:1]
             parents = [run for run in first if run.reply and (run.task != task or query.digests.reply_count)]
         return max(reversed(parents), key=lambda run: run.scope == child.scope, default=None)
-
-    def _is_side_call(self, query: Query) -> bool:
-        prompts, is_opening = query.history.messages(query.history.tail(), USER), not query.digests.reply_count
-        if not prompts or (not is_opening and query.caller.is_output_by_its_start(prompts[-1])):
-            return query.declares_side_call
-        system, words = query.history.system_text() if is_opening else "", query.caller.prompts_in(prompts)
-        return query.declares_side_call or is_worded_as_side_call(
-            query.caller, system, words, is_opening, bool(query.tools)
-        )
 
     # What is remembered of each run
 

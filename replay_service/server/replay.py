@@ -145,7 +145,7 @@ class Replayer:
         exchange.instance = outcome.recording.name if outcome.recording and outcome.recording.has_id else None
         closing = self._closing_turn(outcome)
         action = "stop" if closing else self._action(outcome)
-        reply = _reply(request, outcome, recorded=action == "continue", otherwise=closing or Turn(()))
+        reply = _reply(request, outcome, recorded=action == "continue", otherwise=closing)
         if closing is not None or (self._is_live(outcome) and (outcome.left_recording or outcome.miss)):
             outcome = Outcome(key=outcome.key, turn=outcome.turn, recording=outcome.recording)  # as was asked for
         fault = self._faults.draw(observed.pin.run, reply.id) if self._faults and action == "continue" else None
@@ -270,11 +270,11 @@ def _status_and_code(dialect: Dialect, outcome: Outcome) -> tuple[int, str]:
     return dialect.miss_status, f"replay_{outcome.miss or ('divergence' if outcome.divergence else 'drift')}"
 
 
-def _reply(request: Request, outcome: Outcome, recorded: bool, otherwise: Turn = Turn(())) -> Reply:
-    """The recorded turn, or `otherwise`. Ids differ by turn: some agents merge turns that share one."""
+def _reply(request: Request, outcome: Outcome, recorded: bool, otherwise: Turn | None = None) -> Reply:
+    """The recorded turn, `otherwise` or an empty one. Ids differ by turn: some agents merge turns that share one."""
     recording, cue = outcome.recording, outcome.cue
     model = request.model or (recording and recording.model) or "replay"
     if recorded and recording and cue and outcome.reply:
         return Reply(outcome.reply, f"{recording.id}_{cue.turn_index}", model, request.include_usage)
     replies = sum(message.role == "assistant" for message in request.messages)
-    return Reply(otherwise, f"stop_{replies}", model, request.include_usage)
+    return Reply(otherwise or Turn(()), f"stop_{replies}", model, request.include_usage)
