@@ -212,6 +212,7 @@ class Trajectory(_Value, frozen=True):
     attempt: Count | None = None  # the number that the recorder was given
     scope: str | None = None  # equal for runs that the recorder got under one session header and run label
     cut_short: bool = False  # its harness stopped the agent, which had not finished
+    lacks: tuple[str, ...] = ()  # as `Profile.log_lacks`, where this log holds less than its agent's own
 
     @property
     def linear(self) -> bool:

@@ -26,12 +26,14 @@ class Entry(Struct, kw_only=True):
     has_prompts: bool
     calls_tools: bool
     cut_short: bool
+    lacks: frozenset[str]  # as `Profile.log_lacks`
     is_marked: bool  # its prompt holds its id
     heading: str | None  # the rest of that line, where the id is only its first word
     examples: int = 0  # replies in its first request, which the agent brought along
     task_key: int | None = None
     first_request: int | None = None  # a loose hash, where `by_proxy`
     is_sub_agent: bool = False  # it belongs to the attempt of another recording
+    shares_text: bool = False  # a task with another id has the same prompt, and neither prompt holds its id
     family: int = -1  # equal for the recordings of one session of an agent
     place: tuple[int, int] = (0, 0)  # offset and size in the spool
     cues: range | None = None  # None until it is indexed
@@ -67,6 +69,10 @@ def link_entries(entries: Sequence[Entry]) -> None:
             by_name[entry.name].append(entry)
     for recordings in by_name.values():
         _number_attempts(recordings)
+    unmarked = [e for e in entries if e.has_id and e.task_key is not None and not e.is_marked and not e.parent_session]
+    ids_by_text = Counter(key for key, _ in {(entry.task_key, entry.name) for entry in unmarked})
+    for entry in unmarked:
+        entry.shares_text = ids_by_text[entry.task_key] > 1
     for entry, root in zip(entries, roots, strict=True):
         if root is not entry:
             entry.name, entry.attempt, entry.is_sub_agent = root.name, root.attempt, True

@@ -158,6 +158,7 @@ class Library:
             item.fingerprints[0] if isinstance(item, Packed) else fingerprint((main or header.turns)[0].as_message())
         )
         turns = len(item.fingerprints) if isinstance(item, Packed) else len(main)
+        profile = profile_of_recording(header) if first else profile_named(header.agent)
         entry = Entry(
             number=len(self.all),
             name=keys[0],
@@ -167,7 +168,8 @@ class Library:
             turns=turns,
             session=header.session,
             parent_session=header.parent_session,
-            profile=profile_of_recording(header) if first else profile_named(header.agent),
+            profile=profile,
+            lacks=profile.log_lacks.union(header.lacks) if header.lacks else profile.log_lacks,
             model=header.model,
             scope=header.scope,
             by_proxy=bool(header.turns) and all(turn.ask for turn in header.turns),

@@ -238,13 +238,14 @@ class Differences:
         return (
             self._profiles,
             self.entry.profile,
+            self.entry.lacks,
             self._exact,
             self.entry.has_prompts,
             self.cue.kind and self.cue.number,
         )
 
     def _lacks(self, what: str) -> bool:
-        return not self._exact and what in self.entry.profile.log_lacks
+        return not self._exact and what in self.entry.lacks
 
     def _differing(self, then: Sequence[Message | None], now: Sequence[Message | None]) -> tuple[str, str] | None:
         recorded, sent = list(filter(None, then)), list(filter(None, now))

@@ -56,7 +56,7 @@ def best_of(search: Search, cues: list[Cue]) -> list[Cue]:
     samples = _with_nearest_system(search, samples)
     cues = narrowed(
         sorted(cue for sample in samples for cue in alike[_request_key(search, sample)]),
-        lambda cue: cue.messages == search.query.digests.messages,
+        search.is_same,
         lambda cue: not cue.kind & Kind.END,
         lambda cue: cue.kind != Kind.SIDE,
     )

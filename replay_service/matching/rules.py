@@ -44,6 +44,8 @@ def same_request(search: Search) -> list[Cue]:
     if not cues:
         return cues
     cues = _pinned(search, cues)
+    if cues and not cues[0].turn:
+        cues = list(filter(search.is_same, cues))
     samples = {cue.context: cue for cue in cues}
     same = {context for context, cue in samples.items() if not search.differences(cue).in_context()}
     cues = [cue for cue in cues if cue.context in same and not (cue.kind and search.lacks_prompt(cue))]

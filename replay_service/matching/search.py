@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from replay_service.agents import ANY_AGENT
 from replay_service.identity import USER, History
 from replay_service.library.cues import Cue, Kind
 from replay_service.library.entries import Entry
@@ -43,6 +44,15 @@ class Search:
         recorded, entry, texts = self.differences(cue).recorded, self.entry(cue), self.library.texts
         ours = texts.prompts(self.query.tail, self.query.profile_for(entry))
         return ours, texts.prompts(recorded.messages(recorded.tail(), USER), entry.profile)
+
+    def is_same(self, cue: Cue) -> bool:
+        """Whether the request has the cue's very messages, and that says which task it is.
+
+        Where two tasks' logs open alike but for what their agent varies, such as a host's name, that is chance.
+        """
+        entry = self.entry(cue)
+        is_chance = entry.shares_text and not (cue.turn or entry.by_proxy or entry.profile is ANY_AGENT)
+        return cue.messages == self.query.digests.messages and not (is_chance and self.query.pin.instance is None)
 
     def lacks_prompt(self, cue: Cue) -> bool:
         """A log may hold a side call's reply, and as its request only the history."""

@@ -303,6 +303,14 @@ def test_tasks_that_share_a_text_are_ambiguous_unless_pinned_and_inspect_says_so
         assert ["shared text" in str(summary) for summary in summaries(library)] == [True, True]
 
 
+def test_a_hosts_name_does_not_tell_two_logged_tasks_apart(serve):
+    def prompt(host):
+        return user(f"Mend it.\nCurrent terminal state:\nroot@{host}:/app#")
+
+    server = serve(*(trajectory(prompt(name), turn(name), instance_id=name, agent="terminus-2") for name in "xy"))
+    assert seen(server.chat([prompt("x")])) == "replay_ambiguous: miss"
+
+
 def test_the_recorder_keeps_attempt_numbers_and_an_attempt_may_have_several_agents(proxied):
     server = proxied(call([TASK], "three", Pin("t", 3)), call([TASK], "one", Pin("t", 1)))
     assert [seen(server.chat([TASK], f"/instances/t/attempts/{n}/chat/completions")) for n in (1, 3)] == [
@@ -328,7 +336,8 @@ def test_a_miss_shows_the_nearest_recording_and_the_first_difference_but_no_log_
         "message"
     ]
     assert message.splitlines()[1:] == [
-        "Nearest recording: 'job-0', turn 0. The first difference is in the user message before the first assistant turn:",
+        "Nearest recording: 'job-0', turn 0. "
+        "The first difference is in the user message before the first assistant turn:",
         "  recorded: 'Paint the fence in a light shade of green.'",
         "  request:  'Paint the fence in a light shade of <b>blue. [redacted]'",
     ]
