@@ -37,6 +37,17 @@ def answer_with(turn, stream=False, dialect=chat.DIALECT, reply_id="upstream"):
     return Answer([event for event, _ in rendered.events], **({"headers": SSE} if stream else {}))
 
 
+def call(server, api, prompt, stream=False, **options):
+    """A first request in any API."""
+    if api == "gemini":
+        action = "streamGenerateContent?alt=sse" if stream else "generateContent"
+        body = {"contents": [{"role": "user", "parts": [{"text": prompt}]}]}
+        return server.http.post(f"/v1beta/models/m:{action}", json=body, **options)
+    body = {"input": prompt} if api == "responses" else {"messages": [{"role": "user", "content": prompt}]}
+    path = "/v1/chat/completions" if api == "chat" else f"/v1/{api}"
+    return server.http.post(path, json={"model": "m", "stream": stream, **body}, **options)
+
+
 class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
 
