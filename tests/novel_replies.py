@@ -140,7 +140,9 @@ class Provider:
                 parts.append({**streamed[-1], "text": "".join(pieces)})
             else:
                 call = {"functionCall": {"name": "bash", "args": json.loads("".join(self._arguments()))}}
-                parts.append({**call, "thoughtSignature": "c2lnbg==", **self._perhaps()} if kind == "call" else self._novel())
+                parts.append(
+                    {**call, "thoughtSignature": "c2lnbg==", **self._perhaps()} if kind == "call" else self._novel()
+                )
                 streamed.append(parts[-1])
         ending = {"finishReason": self._random.choice(["STOP", "MAX_TOKENS", "NOVEL_REASON"]), **self._perhaps()}
         usage = {"usageMetadata": {"promptTokenCount": 9, "candidatesTokenCount": 5, **self._perhaps()}}

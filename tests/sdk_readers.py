@@ -20,7 +20,9 @@ class Sdks(ExitStack):
 
     @property
     def google(self):
-        self._google = self._google or self.enter_context(genai.Client(api_key="k", http_options={"base_url": self._url}))
+        self._google = self._google or self.enter_context(
+            genai.Client(api_key="k", http_options={"base_url": self._url})
+        )
         return self._google
 
     def read(self, api, prompt, stream):

@@ -2,6 +2,7 @@ import httpx
 import openai
 import pytest
 from support import ManualClock, history, result, task, text_of, user, wait_until
+from upstreams import call
 
 pytestmark = pytest.mark.usefixtures("transport")
 A = task("a")
@@ -26,6 +27,12 @@ def test_an_error_has_its_apis_shape_and_is_no_miss(serve, kind, types):
         assert ("retry-after" in response.headers) == (kind == "429")
         assert "x-should-retry" not in response.headers
     assert (server.metric("replay_requests_total", outcome="fault"), server.metric("replay_misses_total")) == (3, 0)
+
+
+def test_gemini_meets_the_same_faults(serve):
+    assert call(serve(A, fault=["429=1"]), "gemini", "# Task: a").json()["error"]["status"] == "RESOURCE_EXHAUSTED"
+    with pytest.raises(httpx.RemoteProtocolError):
+        call(serve(A, fault=["cut=1"]), "gemini", "# Task: a", stream=True)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -53,7 +53,7 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def mock_upstream(answer):
+def mock_upstream(answer, tls=None):
     """Yields the server, with `url` and the requests `seen`."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -83,7 +83,9 @@ def mock_upstream(answer):
             pass
 
     with _Server(("127.0.0.1", 0), Handler) as server:
-        server.url, server.seen = f"http://127.0.0.1:{server.server_port}", []
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.url, server.seen = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}", []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -93,6 +93,13 @@ class Deltas:
     closing: Collection[str] = ()  # in the last alone
     counter: str | None = None  # numbers the events
 
+    def paths_in(self, event: Json) -> list[JsonPath]:
+        """An event of a shape that we do not expect has none, and goes out as it came."""
+        try:
+            return self.paths(event)
+        except (AttributeError, TypeError):
+            return []
+
 
 @dataclass(frozen=True, kw_only=True)
 class Vendor:

@@ -29,7 +29,7 @@ def cut_at_tokens(events: Iterable[SentEvent], deltas: Deltas, split: Split, cut
         counter = deltas.counter if type(data.get(deltas.counter)) is int else None
         if counter and added:
             event = SentEvent(data := {**data, counter: data[counter] + added}, event.head)
-        paths = deltas.paths(data)
+        paths = deltas.paths_in(data)
         pieces = [piece for path in paths for piece in split(jsontext.arguments_text(at(data, path)))]
         if not (cutting and len(pieces) > 1 and len(paths) == 1 and _can_cut(data, paths[0], deltas, envelope)):
             yield event.encode(), sum(tokens for _, tokens in pieces)

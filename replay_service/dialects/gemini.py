@@ -56,8 +56,9 @@ _SNAKE = re.compile(r"_([a-z])")
 
 
 def _camel_case(fields: Mapping[str, Any]) -> Json:
-    """The API takes either spelling of a field's name."""
-    return {_SNAKE.sub(lambda found: found[1].upper(), name): value for name, value in fields.items()}
+    """The API takes either spelling of a field's name, and null for a field that is not set."""
+    given = ((name, value) for name, value in fields.items() if value is not None)
+    return {_SNAKE.sub(lambda found: found[1].upper(), name): value for name, value in given}
 
 
 def _listed(source: Mapping[str, Any], name: str) -> list[Json]:

@@ -152,7 +152,7 @@ def read_parts(blocks: Iterable[Mapping[str, Any]]) -> tuple[Part, ...]:
 
 def _read_block(block: Mapping[str, Any]) -> Part:
     others = without(block, "type", "text", "thinking", "signature", "data", "id", "name", "input", "cache_control")
-    match block.get("type"):
+    match optional(block, "type", str):
         case "text":
             return with_native(Text(required(block, "text", str)), NAME, others, {})
         case "thinking":
@@ -273,7 +273,7 @@ def _model_fields(name: str) -> dict[str, Any]:
 
 
 def events_of_body(message: Json, include_usage: bool) -> Iterator[SentEvent]:
-    usage = message.get("usage") or {}
+    usage = message["usage"] if isinstance(message.get("usage"), dict) else {}
     none_yet = {"output_tokens": 0, "output_tokens_details": {"thinking_tokens": 0}}
     ending = {name: value for name, value in message.items() if name.startswith("stop_")}
     usage_so_far = {name: none_yet.get(name, value) if value else value for name, value in usage.items()}

@@ -12,7 +12,10 @@ _TELEMETRY = re.compile(
     r"/(?:traces|metrics|logs?|telemetry|analytics|event_logging|analytics-events|events|eval|statsig)(?:/|$)"
 )
 _STORED_OBJECTS = re.compile(r"/(?:responses|conversations)/")
-_NOT_PART_OF_THE_CALL = re.compile(r"key|token|secret|signature|version", re.IGNORECASE)  # in the query
+_NOT_PART_OF_THE_CALL = re.compile(  # in the query: credentials and the API's version
+    r"(?:key|(?<!page)(?<!page_)token|secret|password|signature|version)$|^(?:sig|code|auth|authorization)$",
+    re.IGNORECASE,
+)
 _BOUNDARY = re.compile(r'boundary="?([^";]+)')
 
 

@@ -316,6 +316,7 @@ def _item_payloads(item: Json, place: Json) -> Iterator[_Payload]:
         yield "reasoning_summary_part.done", {**inner, "part": block}
     blocks = item.get("content") if kind in ("message", "reasoning") else None
     for index, block in enumerate(blocks if isinstance(blocks, list) else ()):
+        block = _output_text(block) if isinstance(block, str) else block
         inner, field = {**place, "content_index": index}, "refusal" if block.get("type") == "refusal" else "text"
         yield "content_part.added", {**inner, "part": {**block, field: ""} if field in block else block}
         if block.get("type") == "output_text":

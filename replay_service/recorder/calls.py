@@ -13,11 +13,12 @@ from replay_service import jsontext
 from replay_service.agents import session_of_request
 from replay_service.dialects import other_routes
 from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest, Request
+from replay_service.dialects.wire import events_in
 from replay_service.files.appender import Appender
 from replay_service.library.task import TaskTexts
 from replay_service.matching.outcome import Pin
 from replay_service.matching.query import Query
-from replay_service.recorder.redaction import pattern_for, redacted_body, redacted_turn
+from replay_service.recorder.redaction import PROMPT_TOKENS, joined_texts, pattern_for, redacted_body, redacted_turn
 from replay_service.recorder.replies import NoTurn
 from replay_service.recorder.secrets import configured_secrets, holds_any, secrets_of
 from replay_service.recorder.sorter import Sorter
@@ -126,13 +127,13 @@ class Recorder:
     def _without_secrets(self, observed: ObservedRequest, turn: Turn) -> tuple[Query, Turn]:
         secrets, body = secrets_of(observed.headers, observed.url.query, self._secrets), observed.body
         if secrets:
-            in_reply = holds_any(jsontext.dumps_struct(turn), secrets)
-            if holds_any(body, secrets):
+            if in_request := holds_any(body, secrets):
                 body = redacted_body(body, pattern_for(secrets))
-            if in_reply or turn.unread or body is not observed.body:
-                turn = redacted_turn(turn, pattern_for(secrets), with_tokens=not in_reply and body is observed.body)
-            if in_reply:
-                log.warning("a reply quotes an API key, which is left out of the recording")
+            if _quotes(turn, observed.dialect, secrets):
+                turn = redacted_turn(turn, pattern_for(secrets))
+                log.warning("a reply quotes an API key: the key and the reply's logprobs are left out of the recording")
+            elif in_request:
+                turn = redacted_turn(turn, pattern_for(secrets), emptied=PROMPT_TOKENS)
         try:
             query = Query(observed.as_model_call(body), observed.pin, observed.headers)
             _ = query.ask, query.tools
@@ -140,6 +141,19 @@ class Recorder:
             query = Query(observed.as_other_route(body), observed.pin, observed.headers)
             turn = Turn((), timing=turn.timing, wire=turn.wire and replace(turn.wire, api=OTHER_API), unread=True)
         return query, turn
+
+
+def _quotes(turn: Turn, dialect: Dialect | None, secrets: list[str]) -> bool:
+    """A stream may have a key in pieces, and in a place that our parts do not cover."""
+    if holds_any(jsontext.dumps_struct(turn), secrets):
+        return True
+    if turn.wire is None or turn.wire.events is None:
+        return False
+    events = list(events_in(turn.wire))
+    is_known = dialect and not turn.unread and turn.wire.api == dialect.name
+    return holds_any(
+        jsontext.dumps(dialect.assemble(events) if dialect and is_known else joined_texts(events)), secrets
+    )
 
 
 def _scope_of(observed: ObservedRequest) -> str | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +15,9 @@ from replay_service.dialects.sse import SentEvent
 from replay_service.identity import REDACTED
 from replay_service.trajectory import JsonPath, Turn, Wire
 
-_SPELLED_AS_TOKENS = ("logprobs", "logprobsResult", "token_ids", "prompt_token_ids", "prompt_logprobs")
+# Fields that spell a text again, token by token.
+PROMPT_TOKENS = ("prompt_token_ids", "prompt_logprobs")
+ALL_TOKENS = (*PROMPT_TOKENS, "logprobs", "logprobsResult", "token_ids")
 _POSITIONS = ("type", "index", "output_index", "content_index", "summary_index")
 
 
@@ -39,10 +41,10 @@ def redacted_body(body: bytes, pattern: re.Pattern[str]) -> bytes:
         return body
 
 
-def redacted_turn(turn: Turn, pattern: re.Pattern[str], with_tokens: bool = False) -> Turn:
-    """Unless `with_tokens`, the reply loses its tokens' probabilities and ids too, since they spell the text again."""
+def redacted_turn(turn: Turn, pattern: re.Pattern[str], emptied: Collection[str] = ALL_TOKENS) -> Turn:
+    """The fields in `emptied` lose their values too."""
     parts = msgspec.convert(redacted(msgspec.to_builtins(Turn(turn.parts)), pattern), Turn).parts
-    wire = turn.wire and _redacted_wire(turn.wire, pattern, (lambda value: value) if with_tokens else _without_tokens)
+    wire = turn.wire and _redacted_wire(turn.wire, pattern, lambda value: _emptied(value, emptied))
     return replace(turn, parts=parts, wire=wire, rebuilt=turn.rebuilt or parts != turn.parts)
 
 
@@ -52,26 +54,33 @@ def _redacted_wire(wire: Wire, pattern: re.Pattern[str], prepared: Callable[[Any
         return replace(wire, body=body, envelope=envelope, text=text)
     events = list(stored.events_in(wire))
     data = _across_events([prepared(event.data) for event in events], pattern)
-    events = [SentEvent(redacted(value, pattern), event.head) for value, event in zip(data, events, strict=True)]
+    events = [SentEvent(*redacted([value, event.head], pattern)) for value, event in zip(data, events, strict=True)]
     return stored.of_events(wire.api, events, wire.envelope_key, wire.status)
 
 
-def _without_tokens(value: Any) -> Any:
+def _emptied(value: Any, names: Collection[str]) -> Any:
     if isinstance(value, dict):
-        emptied: dict[str, Any] = {
-            name: [] if isinstance(value[name], list) else None for name in _SPELLED_AS_TOKENS if name in value
-        }
-        return {name: _without_tokens(item) for name, item in (value | emptied).items()}
-    return list(map(_without_tokens, value)) if isinstance(value, list) else value
+        empty: dict[str, Any] = {name: [] if isinstance(value[name], list) else None for name in names if name in value}
+        return {name: _emptied(item, names) for name, item in (value | empty).items()}
+    return [_emptied(item, names) for item in value] if isinstance(value, list) else value
 
 
-def _across_events(data: list[Any], pattern: re.Pattern[str]) -> list[Any]:
-    """The strings at one place of successive events are read as one text."""
+def joined_texts(events: Iterable[SentEvent]) -> list[str]:
+    """For a stream of any API."""
+    return ["".join(text for _, _, text in pieces) for pieces in _streams([event.data for event in events])]
+
+
+def _streams(data: Sequence[Any]) -> Iterable[list[tuple[int, JsonPath, str]]]:
+    """The strings at one place of successive events are pieces of one text. Each comes with its event's number."""
     streams: defaultdict[Hashable, list[tuple[int, JsonPath, str]]] = defaultdict(list)
     for number, event in enumerate(data):
         for place, path, text in _strings(event, (), ()) if isinstance(event, dict) else ():
             streams[place].append((number, path, text))
-    for pieces in streams.values():
+    return streams.values()
+
+
+def _across_events(data: list[Any], pattern: re.Pattern[str]) -> list[Any]:
+    for pieces in _streams(data):
         texts = [text for _, _, text in pieces]
         if len(set(texts)) > 1:  # an id that every event repeats is no text
             for (number, path, old), new in zip(pieces, _redacted_pieces(texts, pattern), strict=True):

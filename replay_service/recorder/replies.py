@@ -18,9 +18,11 @@ from replay_service.trajectory import OTHER_API, Opaque, Timing, Turn, Wire
 UNREADABLE = (InvalidRequest, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _CURABLE_STATUSES = {401, 402, 403, 407, 408, 409, 425, 429, 499}  # by a retry, a key or a payment
 _ABOUT_THE_ACCOUNT = re.compile(r"api.?key|credit balance|billing|quota", re.IGNORECASE)
-_ABOUT_THE_REQUEST = re.compile(
-    r"context.(?:length|window)|invalid.(?:request|prompt|argument)|tool_use_failed", re.IGNORECASE
+_ABOUT_THE_PROMPT = re.compile(
+    r"context.(?:length|window|size)|prompt is too long|flagged|content.(?:filter|policy)|tool_use_failed",
+    re.IGNORECASE,
 )
+_ABOUT_THE_REQUEST = re.compile(rf"{_ABOUT_THE_PROMPT.pattern}|invalid.(?:request|prompt|argument)", re.IGNORECASE)
 _decode = msgspec.json.Decoder().decode
 
 
@@ -81,7 +83,10 @@ class ReplyReader:
         return replace(turn, timing=self._timing(turn))
 
     def _is_lasting_error(self, content: bytes) -> bool:
-        is_curable = self._status in _CURABLE_STATUSES or _ABOUT_THE_ACCOUNT.search(content.decode(errors="replace"))
+        message = content.decode(errors="replace")
+        if self._status in (400, 403, 413) and _ABOUT_THE_PROMPT.search(message):
+            return True
+        is_curable = self._status in _CURABLE_STATUSES or _ABOUT_THE_ACCOUNT.search(message)
         return 400 <= self._status < 500 and not is_curable
 
     def _of_stream(self) -> Turn:
@@ -136,7 +141,7 @@ class ReplyReader:
         moments = [round((arrival - self._started) * 1000) for arrival in arrivals]
         first_token = None
         if self._dialect and not turn.unread:
-            paths = self._dialect.deltas.paths
+            paths = self._dialect.deltas.paths_in
             timed = zip(self._events, arrivals, strict=False)
             first_token = next((arrival for event, arrival in timed if paths(event.fields or {})), None)
         return Timing(

@@ -7,7 +7,9 @@ from urllib.parse import parse_qsl, urlsplit
 from replay_service import jsontext
 from replay_service.settings import Settings
 
-_CREDENTIAL_NAME = re.compile(r"authorization|cookie|(?:^|[-_])(?:api)?(?:key|token|secret|sig|code)$", re.IGNORECASE)
+_CREDENTIAL_NAME = re.compile(
+    r"authorization|cookie|(?:^|[-_])(?:api)?(?:key|token|secret|password|auth|sig|signature|code)$", re.IGNORECASE
+)
 
 
 def secrets_of(headers: Mapping[str, str], query: bytes, configured: Iterable[str | None]) -> list[str]:

@@ -96,7 +96,7 @@ class Upstream:
         path = path.rstrip(b"/")
         query = b"&".join(filter(None, [base_query, *self._query_without_our_key(exchange.scope["query_string"])]))
         # OpenAI's clients add no version themselves: the agent's `/v1` only stands for the end of its base URL.
-        is_whole = exchange.dialect.vendor.base_path and _IS_WHOLE_BASE.search(path + b"?" + query)
+        is_whole = exchange.dialect.vendor.base_path == address.version and _IS_WHOLE_BASE.search(path + b"?" + query)
         if not is_whole and not _ENDS_IN_VERSION.search(path):
             path += address.version.encode()
         try:
