@@ -1,0 +1,67 @@
+"""What a sweep needs of a harness: the results that it leaves, and perhaps a way to run a recorded job again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from replay_service.trajectory import Trajectory
+
+_KEPT_CHARACTERS = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialResult:
+    id: str  # unique within a job
+    instance_id: str
+    folder: Path
+    reward: float | None
+    exception: str | None = None  # there may be a reward too
+    timed_out: bool = False
+    started: float | None = None
+    ended: float | None = None
+    verifier_output: str | None = None
+    logs: Path | None = None  # the folder with the agent's logs
+    run: Trajectory | None = None  # where the result holds the log itself
+
+
+@dataclass(frozen=True, kw_only=True)
+class PinnedTrial:
+    """A trial to run as a recorded one ran, with a URL of its own."""
+
+    name: str  # of its folder
+    recorded_log: Path
+    variables: Mapping[str, str]  # the base URLs, by the variables that hold them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    arguments: Sequence[str]
+    variables: Mapping[str, str]
+
+
+class Relauncher(Protocol):
+    def check(self, recorded_logs: Sequence[Path], arguments: Sequence[str], directory: Path) -> list[str]:
+        """Warnings. Raises UserError if these trials cannot be run again from `directory`."""
+
+    def prepare(
+        self, trials: Sequence[PinnedTrial], concurrency: int, folder: Path, results: Path, directory: Path
+    ) -> Launch:
+        """Writes what the harness needs into `folder`. Its trials go under `results`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Harness:
+    result_files: tuple[str, ...]  # their names
+    results_in: Callable[[Path], list[TrialResult]]  # given such a file. Raises LogError
+    result_of_log: Callable[[Path], TrialResult | None] | None = None  # given a log in a trial's folder
+    relauncher: Relauncher | None = None
+
+
+def end_of_file(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _KEPT_CHARACTERS))
+            return file.read(_KEPT_CHARACTERS).decode(errors="replace")
+    except OSError:
+        return None
