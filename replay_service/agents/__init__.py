@@ -11,14 +11,19 @@ from replay_service.agents import (
     claude_code,
     cline,
     codex,
+    gemini_cli,
     harbor,
     mini_swe_agent,
+    nemo_gym,
     opencode,
     openhands,
     pi,
     plain_messages,
+    qwen_code,
+    sharegpt,
     smolagents,
     swe_agent,
+    tau_bench,
     terminus,
     verifiers,
 )
@@ -28,10 +33,14 @@ from replay_service.trajectory import Message, Trajectory
 # The first that recognises a log or a status takes it, so the loosest patterns come last.
 PROFILES = (
     benchmaker.PROFILE,
+    nemo_gym.PROFILE,
+    tau_bench.PROFILE,
     harbor.PROFILE,
     terminus.PROFILE,
     mini_swe_agent.PROFILE,
     swe_agent.PROFILE,
+    gemini_cli.PROFILE,
+    qwen_code.PROFILE,
     claude_code.PROFILE,
     codex.PROFILE,
     openhands.PROFILE,
@@ -40,6 +49,7 @@ PROFILES = (
     cline.PROFILE,
     opencode.PROFILE,
     smolagents.PROFILE,
+    sharegpt.PROFILE,
     plain_messages.PROFILE,
 )
 _BY_NAME = {profile.name: profile for profile in PROFILES if not profile.hosts_agents}

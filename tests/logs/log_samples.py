@@ -212,6 +212,85 @@ def codex_start(**meta):
     ]
 
 
+def sdk_event(kind, source="agent", **fields):
+    return {"kind": kind, "source": source, **fields}
+
+
+def sdk_say(role, text):
+    message = {"role": role, "content": [{"type": "text", "text": text}]}
+    return sdk_event("MessageEvent", "user" if role == "user" else "agent", llm_message=message)
+
+
+def sdk_call(call_id, text="", response="r1"):
+    call = {"id": call_id, "name": "bash", "arguments": RAW, "origin": "completion"}
+    thought = [{"type": "text", "text": text}] if text else []
+    return sdk_event("ActionEvent", thought=thought, tool_call_id=call_id, tool_call=call, llm_response_id=response)
+
+
+def sdk_result(call_id, **observation):
+    observation = {"content": [{"type": "text", "text": "no rule"}], **observation}
+    return sdk_event("ObservationEvent", "environment", tool_call_id=call_id, observation=observation)
+
+
+def with_ids(records, field="id"):
+    """e0, e1, ..."""
+    return [{field: f"e{number}", **record} for number, record in enumerate(records)]
+
+
+def sdk_run(answer=ANSWER):
+    return with_ids(
+        [sdk_say("user", TASK), sdk_call("c1", "Building."), sdk_result("c1"), sdk_say("assistant", answer)]
+    )
+
+
+GEMINI_HEADER = {"sessionId": "s1", "projectHash": "h"}
+GEMINI_CALL = {"id": "c1", "name": "bash", "args": PARSED}
+GEMINI_RESULT = {"functionResponse": {"id": "c1", "name": "bash", "response": {"output": "no rule"}}}
+
+
+def gemini_say(kind, content, **more):
+    return {"type": kind, "content": content, **more}
+
+
+def gemini_messages(answer=ANSWER):
+    first = gemini_say("gemini", "Building.", model="m", toolCalls=[{**GEMINI_CALL, "result": [GEMINI_RESULT]}])
+    result = gemini_say("user", [GEMINI_RESULT])
+    return with_ids([gemini_say("user", [{"text": TASK}]), first, result, gemini_say("gemini", answer)])
+
+
+def qwen_say(kind, *parts, **more):
+    parts = [{"text": part} if isinstance(part, str) else part for part in parts]
+    return {"type": kind, "message": {"role": "model" if kind == "assistant" else "user", "parts": parts}, **more}
+
+
+def qwen_lines(answer=ANSWER):
+    first = qwen_say("assistant", "Building.", {"functionCall": GEMINI_CALL})
+    return [qwen_say("user", TASK), first, qwen_say("tool_result", GEMINI_RESULT), qwen_say("assistant", answer)]
+
+
+def sharegpt(*said, **more):
+    return {"conversations": [{"from": speaker, "value": value} for speaker, value in said], **more}
+
+
+def sharegpt_run(answer=ANSWER):
+    call = json.dumps({"id": "c1", "name": "bash", "arguments": PARSED})
+    first = [("gpt", "Building."), ("function_call", call)]
+    return sharegpt(("human", TASK), *first, ("observation", "no rule"), ("gpt", answer))
+
+
+def nemo_run(answer=ANSWER, **response):
+    call = {"type": "function_call", "call_id": "c1", "name": "bash", "arguments": RAW}
+    result = {"type": "function_call_output", "call_id": "c1", "output": "no rule", "id": None}
+    output = [assistant("Building."), call, result, assistant(answer)]
+    return {"responses_create_params": {"input": [user(TASK)]}, "response": {"output": output, **response}}
+
+
+def request_rows(messages, **more):
+    """A row for each reply."""
+    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+    return [{"messages": messages[:number], "response": completion(messages[number]), **more} for number in replies]
+
+
 def benchmaker_turn(text, call_id=None, **more):
     calls = [{"id": call_id, "name": "bash", "arguments": PARSED}] if call_id else []
     return {"content": text, "tool_calls": calls, **more}
@@ -247,6 +326,13 @@ def samples(answer=ANSWER):
         "verifiers-episode": ("verifiers", [{"task": {}, "ok": True, "traces": [trace(messages)]}]),
         "claude-code": ("claude-code", claude_run(answer)),
         "codex": ("codex", [*codex_start(), codex_say("assistant", answer)]),
+        "openhands-sdk": ("openhands-sdk", sdk_run(answer)),
+        "openhands-sdk-row": ("openhands", [{"instance_id": "i", "history": sdk_run(answer)}]),
+        "gemini-cli": ("gemini-cli", [GEMINI_HEADER, *gemini_messages(answer)]),
+        "sharegpt": ("sharegpt", [sharegpt_run(answer)]),
+        "tau-bench": ("tau-bench", [{"task_id": 0, "traj": messages}]),
+        "nemo-gym": ("nemo-gym", [nemo_run(answer)]),
+        "request-log": ("openai-messages", request_rows(messages)),
         "messages": ("openai-messages", [{"messages": messages}]),
         "bare-messages": ("openai-messages", messages),
     }

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from log_samples import jsonl, read, samples
+from log_samples import claude, jsonl, qwen_lines, read, samples
 
 from replay_service.dialects import chat, messages, responses
 from replay_service.dialects.base import Reply
 from replay_service.errors import UserError
 from replay_service.files import recording
 
-LOGS = st.sampled_from([jsonl(records) for _, records in samples().values()])
+LOGS = st.sampled_from([jsonl(claude(qwen_lines())), *(jsonl(records) for _, records in samples().values())])
 REMOVE = "(remove)"
 ODD_VALUES = [REMOVE, None, True, -1, 0, 2**70, 1e308, float("nan"), "", "x", "\ud800", [], [None], [[]], {}, {"a": 1}]
 

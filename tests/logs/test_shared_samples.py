@@ -17,6 +17,8 @@ EXPECTED = SHARED / "corpus" / "expected.json"
 pytestmark = pytest.mark.skipif(not EXPECTED.exists(), reason="the sample logs are not here")
 
 COUNTS = json.loads(EXPECTED.read_bytes())["files"] if EXPECTED.exists() else {}
+INPUTS = SHARED / "inputs" / "expected.json"
+INPUT_COUNTS = json.loads(INPUTS.read_bytes()) if INPUTS.exists() else {}
 CAPTURED_LOGS = sorted(SHARED.glob("captures/*/*/log")) + sorted(SHARED.glob("captures/pi/*/log/session.jsonl"))
 DIALECTS = {"completions": chat.DIALECT, "responses": responses.DIALECT, "messages": messages.DIALECT}
 
@@ -24,7 +26,9 @@ DIALECTS = {"completions": chat.DIALECT, "responses": responses.DIALECT, "messag
 CORRECTIONS = {
     # The model wrote JSON text. Harbor invented the calls, and terminus-2 could not run them.
     "atif/terminus2-invalid-json.json": {0: {"tool_calls": 0}},
-    "atif/terminus2-summarization/trajectory.json": {0: {"tool_calls": 0}},
+    "atif/terminus2-summarization/trajectory.json": {
+        0: {"tool_calls": 0, "model_calls": 10, "completion_tokens": 1030}
+    },
     # `api_calls` is 5: the final submit is a reply too, and the run cannot end without it.
     "swe-agent/6e44b9__sweagenttestrepo-1c2844.traj": {0: {"model_calls": 5, "tool_calls": 5}},
     # A total over three calls is no call's usage.
@@ -52,6 +56,16 @@ def test_corpus_counts(name):
         assert trajectory.reward == run.get("reward", trajectory.reward)
         _, opening = next(trajectory.requests())
         assert any(message.role == "user" and message.text.startswith(run["first_user"]) for message in opening)
+
+
+@pytest.mark.parametrize("name", INPUT_COUNTS)
+def test_input_counts(name):
+    if name.endswith(".parquet"):
+        pytest.importorskip("pyarrow")
+    runs = list(load([INPUTS.parent / name], LoadReport()))
+    turns = [turn for run in runs for turn in run.turns]
+    counts = {"trajectories": len(runs), "turns": len(turns), "tool_calls": sum(len(turn.calls) for turn in turns)}
+    assert counts == INPUT_COUNTS[name]
 
 
 def _comparable(history):

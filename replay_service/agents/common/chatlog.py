@@ -1,34 +1,45 @@
 """Chat messages as logs and people write them: looser than on the wire."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from msgspec.structs import replace
 
 from replay_service import jsontext
-from replay_service.agents.common.values import dig
-from replay_service.dialects import chat, messages
-from replay_service.dialects.base import objects, optional
+from replay_service.agents.common.blocks import ANTHROPIC_TYPES, respelled
+from replay_service.agents.common.values import decoded, dig
+from replay_service.dialects import chat, messages, responses
+from replay_service.dialects.base import objects
 from replay_service.files.history import Transcript
-from replay_service.trajectory import Message, Tool, Turn
+from replay_service.files.records import LogFile
+from replay_service.trajectory import Message, Opaque, Tool, Turn
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+_USUAL_FIELDS = frozenset({"role", "content", "tool_calls", "toolCalls", "function_call", "tool_call_id"})
+_MAY_HOLD_OUTPUT = re.compile(r"(?i)(?:call|invocation|use)s?$|^(?:parts|text|value)$")
 
 
 def turn_of(message: Mapping[str, Any], finish_reason: str | None = None, usage: Any = None) -> Turn:
-    calls = [_call(call) for call in optional(message, "tool_calls", list) or ()]
-    if legacy_call := message.get("function_call"):
+    message = _with_known_blocks(message)
+    listed = decoded(message.get("tool_calls") or message.get("toolCalls")) or []
+    if not isinstance(listed, list):
+        raise ValueError("`tool_calls` must be a list")
+    calls = [_call(call) for call in listed]
+    if legacy_call := decoded(message.get("function_call")):
         calls = calls or [{"function": legacy_call}]
-    turn = chat.read_turn({**message, "tool_calls": calls}, finish_reason, usage)
-    if dig(usage, "input_tokens") is not None and "prompt_tokens" not in usage:
-        turn = replace(turn, usage=messages.read_usage(usage))
+    turn = chat.read_turn({**message, "tool_calls": calls, "function_call": None}, finish_reason, usage)
+    if usage and dig(usage, "input_tokens") is not None and usage.get("prompt_tokens") is None:
+        api = responses if usage.get("input_tokens_details") else messages
+        turn = replace(turn, usage=api.read_usage(usage))
     rebuilt = not all(
         call.get("id") and ("custom" in call or isinstance(call["function"].get("arguments"), str)) for call in calls
     )
     if _has_anthropic_blocks(message):
         blocks = Turn(messages.read_parts(objects(message, "content")))
-        parts = blocks.parts if blocks.calls else (*blocks.parts, *turn.calls)
+        reasoning = turn.parts[:1] if turn.reasoning and not blocks.reasoning else ()
+        parts = (*reasoning, *blocks.parts, *(() if blocks.calls else turn.calls))
         return replace(turn, parts=parts, rebuilt=rebuilt or bool(blocks.calls))
     if signed := messages.read_parts(objects(message, "thinking_blocks")):  # where LiteLLM keeps signatures
         turn = replace(turn, parts=(*signed, *turn.parts[bool(turn.reasoning) :]))
@@ -48,12 +59,41 @@ def messages_of(message: Mapping[str, Any]) -> list[Message]:
         raise ValueError(f"the role {message['role']!r:.40} is none of {', '.join(_ROLES)}")
     if message["role"] == "assistant":
         return [turn_of(message).as_message()]
-    return messages.read_message(message) if _has_anthropic_blocks(message) else [chat.read_message(message)]
+    message = _with_known_blocks(message)
+    if _has_anthropic_blocks(message):
+        return messages.read_message({**message, "role": "system" if message["role"] == "system" else "user"})
+    return [chat.read_message(message)]
+
+
+def _with_known_blocks(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    if isinstance(content, list):
+        return {**message, "content": list(map(respelled, content))}
+    if content is None and isinstance(message.get("parts"), list):
+        return {**message, "content": list(map(respelled, message["parts"]))}
+    return message
 
 
 def _has_anthropic_blocks(message: Mapping[str, Any]) -> bool:
     content = message.get("content")
-    return isinstance(content, list) and any(dig(block, "type") in _ANTHROPIC_BLOCKS for block in content)
+    return isinstance(content, list) and any(dig(block, "type") in ANTHROPIC_TYPES for block in content)
+
+
+def not_understood(turn: Turn, message: Mapping[str, Any]) -> list[str]:
+    """What a person should know about a reply that was read from `message`."""
+    notes = [
+        f"a reply holds a {str(part.item.get('type') or min(part.item, default=''))[:60]!r} that is not understood; "
+        f"it is served as it is, over the {part.api} API only"
+        for part in turn.parts
+        if isinstance(part, Opaque) and not part.optional
+    ]
+    for name in sorted(message.keys() - _USUAL_FIELDS):
+        is_read = name == "parts" and message.get("content") is None
+        if _MAY_HOLD_OUTPUT.search(name) and isinstance(message[name], str | list | dict) and message[name]:
+            notes += [] if is_read else [f"a reply's field {name[:60]!r} is not understood and is not served"]
+    if dig(message, "additional_kwargs", "tool_calls") and not turn.calls:
+        notes.append("a reply's field 'additional_kwargs' is not understood and is not served")
+    return notes
 
 
 def _call(call: Any) -> dict[str, Any]:
@@ -61,8 +101,10 @@ def _call(call: Any) -> dict[str, Any]:
     call = jsontext.loads(call) if isinstance(call, str) else call
     if not isinstance(call, dict):
         raise ValueError("a tool call must be an object")
+    if None in call.values():  # as a table fills absent fields
+        call = {name: value for name, value in call.items() if value is not None}
     if call.get("custom"):
-        return call
+        return dict(call)
     if call.get("function"):
         return {name: call[name] for name in ("id", "function", "extra_content") if name in call}
     if call.get("type") == "custom":
@@ -72,11 +114,17 @@ def _call(call: Any) -> dict[str, Any]:
     return {"id": call.get("id"), "function": call}
 
 
+def once_each(file: LogFile) -> Callable[[str], None]:
+    """Warns of each cause at its first line only: a data set repeats it in every row."""
+    return cache(file.warn)
+
+
 class ChatLog(Transcript):
     """Puts the tools on the first turn, and ties results that have no call id to the calls, in order."""
 
-    def __init__(self, tools: tuple[Tool, ...] | None = None) -> None:
+    def __init__(self, tools: tuple[Tool, ...] | None = None, warn: Callable[[str], None] | None = None) -> None:
         super().__init__()
+        self._warn = warn
         self.tools = tools
         self._unanswered: list[str] = []
         self._replies = 0
@@ -85,9 +133,16 @@ class ChatLog(Transcript):
         """Messages of which each assistant's is a reply."""
         for message in logged:
             if message["role"] == "assistant":
-                self.reply(turn_of(message, message.get("finish_reason"), message.get("usage")))
+                finish_reason = message.get("finish_reason") or message.get("stop_reason")
+                self.report(self.reply(turn_of(message, finish_reason, message.get("usage"))), message)
             else:
                 self.add(*messages_of(message))
+
+    def report(self, turn: Turn, message: Mapping[str, Any] | None = None) -> None:
+        """Warn of what is not understood in a reply."""
+        if self._warn:
+            for note in not_understood(turn, message or {}):
+                self._warn(note)
 
     def add(self, *added: Message) -> None:
         for message in added:

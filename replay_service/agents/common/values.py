@@ -1,8 +1,11 @@
 """Small values that many logs hold, each in a spelling of its own."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from replay_service import jsontext
 from replay_service.dialects.base import tool_of
 from replay_service.trajectory import Timing, Tool
 
@@ -14,6 +17,24 @@ def dig(source: Any, *path: str) -> Any:
     for name in path:
         source = source.get(name) if isinstance(source, dict) else None
     return source
+
+
+def first_of(source: Mapping[str, Any], *names: str) -> Any:
+    """The value under the first of several spellings of a name."""
+    return next((source[name] for name in names if source.get(name) is not None), None)
+
+
+def decoded(value: Any) -> Any:
+    """A list or an object, which data sets often keep as JSON text."""
+    return jsontext.loads(value.strip() or "null") if isinstance(value, str) else value
+
+
+def decoded_or_text(value: Any) -> Any:
+    """As `decoded`, for a field that may also hold prose."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            return jsontext.loads(value)
+    return value
 
 
 def number_of(value: Any) -> float | None:
@@ -68,10 +89,11 @@ def timing_of(
 
 def tools_of(definitions: Any) -> tuple[Tool, ...] | None:
     """Tool definitions in OpenAI's nested shape, its flat one, or Anthropic's."""
-    if not isinstance(definitions, list):
+    if not isinstance(definitions := decoded_or_text(definitions), list):
         return None
+    definitions = [{"name": item} if isinstance(item, str) else item for item in map(decoded_or_text, definitions)]
     flat = [definition.get("function") or definition for definition in definitions]
-    tools = tuple(tool_of(tool, "input_schema" if "input_schema" in tool else "parameters") for tool in flat)
+    tools = tuple(tool_of(tool, "input_schema" if tool.get("input_schema") else "parameters") for tool in flat)
     if not all(isinstance(tool["name"], str) for tool in tools):
         raise ValueError("a tool definition has no name")
     return tools

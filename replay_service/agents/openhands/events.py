@@ -1,14 +1,15 @@
-"""OpenHands event lists, bare or under `history` in an evaluation's `output.jsonl`."""
+"""OpenHands event lists of before the SDK, and an evaluation's `output.jsonl`, whose rows hold either kind."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service.agents.common.chatlog import ChatLog, turn_of_response
+from replay_service.agents.common.chatlog import ChatLog, once_each, turn_of_response
 from replay_service.agents.common.reader import Reader, rows_of
-from replay_service.agents.common.values import dig, id_of, number_of, timing_of, tools_of
+from replay_service.agents.common.values import decoded, decoded_or_text, dig, id_of, number_of, timing_of, tools_of
+from replay_service.agents.openhands import sdk
 from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Message, Text, Trajectory, Turn
@@ -27,7 +28,7 @@ class _EventHistory:
         self._calls_to_come: list[str] = []
 
     def take(self, event: dict[str, Any]) -> None:
-        if "action" in event:
+        if event.get("action"):
             self._take_action(event, event.get("args") or {})
         else:
             self._take_observation(event)
@@ -87,27 +88,31 @@ class _EventHistory:
         self._event_ids, self.log.messages = [id_ for id_, _ in kept], [message for _, message in kept]
 
 
-def _trajectory(row: dict[str, Any]) -> Trajectory:
+def _trajectory(row: dict[str, Any], warn: Callable[[str], None]) -> Trajectory:
+    row = {**row, **{name: decoded_or_text(row.get(name)) for name in ("metrics", "metadata", "report")}}
+    events = objects({"history": decoded(row.get("history"))}, "history")
+    run = sdk.run_of(events, row, warn) if events and sdk.is_event(events[0]) else _run_of(events, row)
+    return replace(run, instance_id=id_of(row.get("instance_id")), reward=number_of(dig(row, "report", "resolved")))
+
+
+def _run_of(events: list[dict[str, Any]], row: dict[str, Any]) -> Trajectory:
     latencies = dig(row, "metrics", "response_latencies") or ()
     run = _EventHistory({entry.get("response_id"): entry.get("latency") for entry in latencies})
-    events = objects(row, "history")
     # The event store keeps single events and pages of them in files of their own. Without a task they are no run.
     if any(event.get("action") == "message" and event.get("source") == "user" for event in events):
         for event in events:
             run.take(event)
-    resolved = dig(row, "report", "resolved")
     return Trajectory(
         run.log.turns,
-        id_of(row.get("instance_id")),
         model=run.model or dig(row, "metadata", "llm_config", "model"),
         agent="openhands",
-        reward=number_of(resolved),
         trailing=run.log.trailing,
     )
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
-    return map(_trajectory, rows_of(file, "history", _is_event))
+    warn = once_each(file)
+    return (_trajectory(row, warn) for row in rows_of(file, "history", _is_event))
 
 
 def _is_event(value: Any) -> bool:
@@ -115,9 +120,9 @@ def _is_event(value: Any) -> bool:
 
 
 def _recognises(record: dict[str, Any]) -> bool:
-    history = record.get("history")
+    history = decoded_or_text(record.get("history"))
     if isinstance(history, list) and history:
-        return _is_event(history[0])
+        return _is_event(history[0]) or sdk.is_event(history[0])
     return _is_event(record) or record.keys() >= {"history", "instance_id", "test_result"}
 
 

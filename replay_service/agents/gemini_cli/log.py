@@ -1,0 +1,182 @@
+"""Gemini CLI's sessions: one document with `messages`, or lines that add messages and change earlier ones."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from replay_service.agents.common.chatlog import ChatLog, once_each
+from replay_service.agents.common.reader import Reader
+from replay_service.agents.common.values import dig, moment_of, timing_of
+from replay_service.dialects import gemini
+from replay_service.dialects.base import count_in, objects
+from replay_service.files.records import LogFile
+from replay_service.trajectory import Message, Trajectory, Turn, Usage
+
+NAME = "gemini-cli"
+_RESULT_CAPTION = re.compile(r"(?:\[Function Response: [^\]]*\]\s*)+")  # older releases log this as a user's words
+_NOTICES = ("info", "error", "warning")  # shown to the user only
+
+
+class _ChatSession:
+    """Follows the changes in order, and notes the history as it stood at each reply."""
+
+    def __init__(self, changes: list[dict[str, Any]]) -> None:
+        # A message is written again with each update, so the last form of a reply is the whole one.
+        self._whole = {change["id"]: change for change in changes if "id" in change}
+        self._has_result_messages = any(
+            "functionResponse" in part
+            for message in self._whole.values()
+            if message["type"] == "user"
+            for part in _parts(message.get("content"))
+        )
+        self._history: dict[str, list[Message]] = {}
+        self._time: float | None = None  # of the last thing that the model had to wait for
+        self.calls: dict[str, tuple[list[Message], Turn]] = {}
+        for change in changes:
+            self._apply(change)
+
+    @property
+    def messages(self) -> list[Message]:
+        return [message for messages in self._history.values() for message in messages]
+
+    def _apply(self, change: dict[str, Any]) -> None:
+        if "$rewindTo" in change:
+            ids = list(self._history)
+            for undone in ids[ids.index(change["$rewindTo"]) if change["$rewindTo"] in ids else 0 :]:
+                del self._history[undone]
+                self.calls.pop(undone, None)
+        elif "$patch" in change:
+            self._patch(change["$patch"])
+        elif "id" in change:
+            if change["id"] not in self._history:
+                self._add(self._whole[change["id"]])
+        elif (snapshot := dig(change, "$set", "messages")) is not None:
+            before, self._history = self._history, {}
+            for message in snapshot:
+                if message["type"] == "gemini" and message["id"] in before:
+                    self._history[message["id"]] = before[message["id"]]
+                else:
+                    self._add(message)
+        elif not change.keys() & {"$set", "sessionId"}:
+            raise ValueError(f"a line with `{min(change, default='')}` is no known change to a session")
+
+    def _patch(self, patch: dict[str, Any]) -> None:
+        for update in (patch, *objects(patch, "updates")):
+            is_users = dig(self._whole.get(update.get("id")), "type") == "user"
+            if is_users and update["id"] in self._history and "content" in update:
+                self._history[update["id"]] = _said("user", update["content"])
+        for removed in patch.get("removeIds") or ():
+            self._history.pop(removed, None)
+        for moved in patch.get("orderIds") or ():
+            if moved in self._history:
+                self._history[moved] = self._history.pop(moved)
+
+    def _add(self, message: dict[str, Any]) -> None:
+        kind, content = message["type"], message.get("content")
+        time = moment_of(message.get("timestamp"))
+        if kind in _NOTICES or (isinstance(content, str) and kind == "user" and _RESULT_CAPTION.fullmatch(content)):
+            self._history[message["id"]] = []
+        elif kind == "user":
+            self._history[message["id"]], self._time = _said("user", content), time
+        elif kind != "gemini":
+            raise ValueError(f"a message's type {kind!r:.40} is not known")
+        elif isinstance(content, list) and not any(map(message.get, ("model", "tokens", "toolCalls"))):
+            self._history[message["id"]] = _said("model", content)  # the agent's own words, or a copy
+        else:
+            turn = _reply(message, self._time, time)
+            self.calls.setdefault(message["id"], (self.messages, turn))
+            calls = objects(message, "toolCalls")
+            results = [] if self._has_result_messages else _results_of(calls)
+            self._history[message["id"]] = [turn.as_message(), *results]
+            self._time = moment_of(calls[-1].get("timestamp")) if calls else None
+
+
+def _parts(content: Any) -> list[dict[str, Any]]:
+    listed = content if isinstance(content, list) else [content] if content else []
+    return [{"text": part} if isinstance(part, str) else part for part in listed]
+
+
+def _said(role: str, content: Any) -> list[Message]:
+    return gemini.read_contents([{"role": role, "parts": _parts(content)}])
+
+
+def _results_of(calls: list[dict[str, Any]]) -> list[Message]:
+    """Each call may repeat the results of all the calls of its reply."""
+    parts: list[dict[str, Any]] = []
+    for call in calls:
+        parts += [part for part in _parts(call.get("result")) if part not in parts]
+    return _said("user", parts)
+
+
+def _reply(message: dict[str, Any], started: float | None, ended: float | None) -> Turn:
+    parts = _parts(message.get("content"))
+    if not any(part.get("thought") for part in parts):
+        parts = [*({"thought": True, "text": _thought(thought)} for thought in objects(message, "thoughts")), *parts]
+    if not any("functionCall" in part for part in parts):
+        parts += [{"functionCall": call} for call in objects(message, "toolCalls")]
+    tokens = message.get("tokens")
+    thinking = count_in(tokens, "thoughts")
+    usage = Usage(
+        prompt_tokens=count_in(tokens, "input"),
+        completion_tokens=count_in(tokens, "output") + thinking,
+        cached_tokens=count_in(tokens, "cached"),
+        reasoning_tokens=thinking,
+    )
+    return Turn(
+        gemini.read_parts(parts),
+        usage=usage if tokens else None,
+        rebuilt=bool(message.get("toolCalls") or message.get("thoughts")),
+        timing=timing_of(started, ended=ended),
+    )
+
+
+def _thought(thought: dict[str, Any]) -> str:
+    subject, description = thought.get("subject"), thought.get("description") or ""
+    return f"**{subject}**\n\n{description}\n\n" if subject else description
+
+
+def _sessions(file: LogFile) -> Iterator[list[dict[str, Any]]]:
+    """Each as its header and then its changes. Files that were joined hold several."""
+    changes: list[dict[str, Any]] = []
+    for record in file.records():
+        if changes and record.get("sessionId") not in (None, changes[0].get("sessionId")):
+            yield changes
+            changes = []
+        changes += [record, *objects(record, "messages")]
+    yield changes
+
+
+def _read(file: LogFile) -> Iterator[Trajectory]:
+    for changes in _sessions(file):
+        session, log = _ChatSession(changes), ChatLog(warn=once_each(file))
+        seen: list[Message] = []
+        for request, turn in session.calls.values():
+            _bring_up_to(log, seen, request)
+            log.report(log.reply(turn))
+            seen = [*request, turn.as_message()]
+        _bring_up_to(log, seen, session.messages)
+        yield Trajectory(
+            log.turns,
+            model=next((change["model"] for change in changes if change.get("model")), None),
+            agent=NAME,
+            session=changes[0]["sessionId"],
+            parent_session=file.path.parent.name if changes[0].get("kind") == "subagent" else None,
+            trailing=log.trailing,
+        )
+
+
+def _bring_up_to(log: ChatLog, seen: list[Message], history: list[Message]) -> None:
+    """`log` holds `seen`, but with the call ids that it made up."""
+    if history[: len(seen)] == seen:
+        log.add(*history[len(seen) :])
+    else:
+        log.messages = list(history)
+
+
+READER = Reader(
+    name=NAME,
+    recognises=lambda record: "sessionId" in record and "projectHash" in record,
+    read=_read,
+    marks=rb'"projectHash"\s*:',
+    one_record_a_line=True,
+)

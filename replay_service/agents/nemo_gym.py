@@ -1,0 +1,78 @@
+"""NeMo Gym's rollouts: a Responses request, and one response whose `output` holds the whole episode."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any
+
+from msgspec.structs import replace
+
+from replay_service.agents.common.chatlog import ChatLog, once_each
+from replay_service.agents.common.reader import Errored, Reader
+from replay_service.agents.common.values import decoded, dig, first_of, id_of, reward_of, tools_of
+from replay_service.agents.profile import Profile
+from replay_service.dialects import responses
+from replay_service.dialects.base import objects
+from replay_service.files.records import LogFile
+from replay_service.trajectory import Message, Trajectory, Turn, Usage
+
+
+def _read(file: LogFile) -> Iterator[Trajectory | Errored]:
+    warn = once_each(file)
+    for row in file.records():
+        request, response = decoded(row["responses_create_params"]), decoded(row.get("response")) or {}
+        log = _episode(request, response, warn)
+        run = Trajectory(
+            log.turns,
+            instance_id=id_of(first_of(row, "instance_id", "_ng_task_index")),
+            model=response.get("model") or request.get("model"),
+            reward=reward_of(row.get("reward")),
+            trailing=log.trailing,
+        )
+        error = response.get("error")
+        yield Errored(run, str(dig(error, "code") or error)[:200]) if error else run
+
+
+def _episode(request: dict[str, Any], response: dict[str, Any], warn: Callable[[str], None]) -> ChatLog:
+    log = ChatLog(tools_of(request.get("tools")), warn)
+    if request.get("instructions"):
+        log.add(Message("system", request["instructions"]))
+    if isinstance(request["input"], str):
+        log.add(Message("user", request["input"]))
+    else:
+        log.add(*responses.read_items(_items(request, "input")))
+    output = _items(response, "output")
+    groups = [(from_model, list(items)) for from_model, items in groupby(output, responses.is_model_item)]
+    replies = [items for from_model, items in groups if from_model]
+    for from_model, items in groups:
+        if not from_model:
+            log.add(*responses.read_items(items))
+            continue
+        # The response's own fields are the last call's. Its usage is that or the sum, by release.
+        last = responses.read_reply({**response, "output": items, "id": None}) if items is replies[-1] else None
+        turn = last or Turn(responses.read_parts(items))
+        log.report(log.reply(replace(turn, usage=(turn.usage if len(replies) == 1 else None) or _counted(items))))
+    return log
+
+
+def _items(source: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    return [{field: value for field, value in item.items() if value is not None} for item in objects(source, name)]
+
+
+def _counted(items: list[dict[str, Any]]) -> Usage | None:
+    """Rollouts for training have each call's token ids on its last item."""
+    generated = items[-1].get("generation_token_ids")
+    return Usage(len(items[-1].get("prompt_token_ids") or ()), len(generated)) if generated else None
+
+
+PROFILE = Profile(
+    name="nemo-gym",
+    hosts_agents=True,
+    readers=(
+        Reader(
+            name="nemo-gym",
+            recognises=lambda record: bool(record.get("responses_create_params")) and "response" in record,
+            read=_read,
+            marks=rb'"responses_create_params"\s*:',
+        ),
+    ),
+)

@@ -1,0 +1,110 @@
+"""Qwen Code, a fork of Gemini CLI with a session format of its own."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from replay_service.agents.common.chatlog import ChatLog, once_each
+from replay_service.agents.common.reader import Reader
+from replay_service.agents.common.values import dig, moment_of, seconds_of, timing_of
+from replay_service.agents.gemini_cli import PROCESS_GROUP_LINE, shell_status
+from replay_service.agents.profile import Profile
+from replay_service.dialects import gemini
+from replay_service.dialects.base import objects
+from replay_service.files.records import LogFile
+from replay_service.trajectory import Message, Timing, Trajectory, Turn
+
+_NAME = "qwen-code"
+# Each request opens with this made-up exchange, which the log leaves out. Date and directory follow the first text.
+_CONTEXT = "This is the Qwen Code. We are setting up the context for our chat."
+_CONTEXT_LINES = (
+    r"(?:\n(?:(?:Today's date is|My operating system is|I'm currently working in|Here is the folder structure"
+    r"|Showing up to|[A-Z]:\\|[/│├└ ]).*)?)*"
+)
+_OPENING = (Message("user", _CONTEXT), Message("assistant", "Got it. Thanks for the context!"))
+
+
+def _read(file: LogFile) -> Iterator[Trajectory]:
+    for (session, helper), records in groupby(file.records(), lambda r: (r["sessionId"], r.get("agentId"))):
+        log, model, timing = ChatLog(warn=once_each(file)), None, None
+        log.add(*_OPENING)
+        for record in _merged(_not_rewound(records)):
+            if record["type"] == "assistant":
+                parts = gemini.read_parts(objects(record.get("message") or {}, "parts"))
+                if parts:  # an empty reply is asked for again
+                    rebuilt, usage = bool(Turn(parts).calls), gemini.read_usage(record.get("usageMetadata"))
+                    log.report(log.reply(Turn(parts, usage=usage, rebuilt=rebuilt, timing=timing)))
+                model, timing = model or record.get("model"), None
+            elif record["type"] != "system":
+                log.add(*gemini.read_contents([record["message"]]))
+            elif history := dig(record, "systemPayload", "compressedHistory"):
+                log.messages = [*_OPENING, *gemini.read_contents(history)]
+            else:
+                timing = _timing_in(dig(record, "systemPayload", "uiEvent")) or timing
+        yield Trajectory(
+            log.turns,
+            model=model,
+            agent=_NAME,
+            session=helper or session,
+            parent_session=session if helper else None,
+            trailing=log.trailing,
+        )
+
+
+def _not_rewound(records: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
+    kept: list[dict[str, Any]] = []
+    for record in records:
+        while record.get("subtype") == "rewind" and kept and kept[-1]["uuid"] != record["parentUuid"]:
+            kept.pop()
+        kept.append(record)
+    return kept
+
+
+def _merged(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A sub-agent's log has a record for a reply's text, and one for each of its calls."""
+    merged: list[dict[str, Any]] = []
+    for record in records:
+        before = merged[-1] if merged else {}
+        if record["type"] == before.get("type") == "assistant" and (
+            record.get("isSidechain") or record["uuid"] == before["uuid"]
+        ):
+            parts = [part for piece in (before, record) for part in dig(piece, "message", "parts") or ()]
+            merged[-1] = {**before, **record, "message": {"parts": parts}}
+        else:
+            merged.append(record)
+    return merged
+
+
+def _timing_in(event: Any) -> Timing | None:
+    if dig(event, "event.name") != "qwen-code.api_response":
+        return None
+    ended, duration = moment_of(event.get("event.timestamp")), seconds_of(event.get("duration_ms"))
+    return timing_of(ended - duration if ended and duration else None, duration=duration)
+
+
+def _recognises(record: dict[str, Any]) -> bool:
+    is_own = "systemPayload" in record or isinstance(dig(record, "message", "parts"), list)
+    return is_own and record.keys() >= {"uuid", "sessionId", "type"}
+
+
+PROFILE = Profile(
+    name=_NAME,
+    readers=(
+        Reader(name=_NAME, recognises=_recognises, read=_read, marks=rb'"systemPayload"\s*:', one_record_a_line=True),
+    ),
+    user_agents=("QwenCode/",),
+    injected_tags=("system-reminder",),
+    volatile_lines=(PROCESS_GROUP_LINE,),
+    volatile_text=(re.escape(_CONTEXT) + _CONTEXT_LINES,),
+    opening_marks=(r"This is the Qwen Code\. ",),
+    compaction_marks=("<state_snapshot>",),
+    log_lacks=frozenset({"system"}),
+    status_readers=(shell_status,),
+    side_call_phrases=(
+        "the component that summarizes internal chat history",
+        "specialized context summarizer",
+        "managed memory extraction subagent",
+        r"analyze \*only\* the content and structure of your immediately preceding response",
+    ),
+)
