@@ -76,7 +76,9 @@ class RequestLog:
         return self.runs[-1]
 
     def keep(self, run: JoinedRun) -> None:
-        self._waiting[_key(run.header.instance_id, _answered(run))].append(run)
+        """Runs wait in the order of their replies. One whose call failed keeps its place, for the retry."""
+        waiting = self._waiting[_key(run.header.instance_id, _answered(run))]
+        waiting.insert(0 if run.log.trailing else len(waiting), run)
 
 
 def _answered(run: JoinedRun) -> list[Message]:
