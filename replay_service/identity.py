@@ -140,6 +140,18 @@ class History(NamedTuple):
     def digests(self) -> Digests:
         return Digests().extended(self.roles, self.identities)
 
+    def digests_around_replies(self) -> tuple[list[int], list[int]]:
+        """For each reply, the digest of the messages before it, and of those with it."""
+        before, after, digest = [], [], 0
+        for role, value in zip(self.roles, self.identities, strict=True):
+            if role == ASSISTANT:
+                before.append(digest)
+            if role != SYSTEM:
+                digest = chained(digest, value)
+            if role == ASSISTANT:
+                after.append(digest)
+        return before, after
+
     def messages(self, positions: Iterable[int], role: int | None = None) -> list[Message]:
         return [self.message(position) for position in positions if role in (None, self.roles[position])]
 

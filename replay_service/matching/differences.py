@@ -65,8 +65,8 @@ class Differences:
     def recorded(self) -> History:
         return self._library.cues.request(self.cue)
 
-    def in_history(self, thorough: bool = False) -> list[Aspect]:
-        """From the end backwards. Unless `thorough`, one changed output stands for all."""
+    def in_history(self, most_outputs: int = 1) -> list[Aspect]:
+        """From the end backwards. It stops looking for changed outputs once it has found `most_outputs`."""
         found: list[Aspect] = []
         sent = self.query.history
         if self._exact and self.cue.kind & Kind.BRIDGE:
@@ -76,7 +76,7 @@ class Differences:
         for number, ours, theirs in reversed(self._aligned_steps()):
             now, then = sent.identities[ours.start : ours.stop], self.recorded.identities[theirs.start : theirs.stop]
             has_only_results = number and now[0] == then[0] and USER not in sent.roles[ours.start : ours.stop]
-            if now == then or (has_only_results and len(now) == len(then) and "output" in found and not thorough):
+            if now == then or (has_only_results and len(now) == len(then) and found.count("output") >= most_outputs):
                 continue
             key = *now, None, *then, self._rules, number <= self.entry.examples, self._is_last(ours)
             found += self._verdicts.of(key, lambda: self._in_step(number, ours, theirs))  # noqa: B023
@@ -108,8 +108,10 @@ class Differences:
         if self._context.tools is not None:
             yield from self._in_tools()
         yield from self._in_options()
-        for step in self._aligned_steps():
-            yield from self._in_step(*step)
+        sent, recorded = self.query.history.identities, self.recorded.identities
+        for number, ours, theirs in self._aligned_steps():
+            if sent[ours.start : ours.stop] != recorded[theirs.start : theirs.stop]:
+                yield from self._in_step(number, ours, theirs)
         if (now := self.query.digests.reply_count) != (then := self.cue.reply_count):
             yield Difference("length", "the number of assistant turns", str(then), str(now))
 

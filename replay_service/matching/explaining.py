@@ -22,7 +22,8 @@ def first_difference(differences: Differences) -> Nearest:
     for result in differences.results:
         if result.diverged:
             return Nearest(*place, "the tool's result", result.recorded.text, result.observed.text)
-    found = min(differences.all(), key=lambda difference: difference.aspect not in DIVERGING, default=None)
+    diverges = not DIVERGING.keys().isdisjoint(differences.in_history())
+    found = next((found for found in differences.all() if found.aspect in DIVERGING or not diverges), None)
     return Nearest(*place, found.where, found.recorded, found.sent) if found else Nearest(*place)
 
 

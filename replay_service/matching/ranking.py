@@ -17,6 +17,7 @@ _NEARLY_AS_SIMILAR = 0.1
 _COMPARED_CHARACTERS = 20_000
 # How many different recorded requests are read for one call. Where all have one reply, the choice changes little.
 _MOST_READ, _MOST_READ_FOR_ONE_REPLY = 64, 4
+_MOST_OUTPUTS_COUNTED = 3
 
 
 def narrowed(items: list[Item], *scores: Callable[[Item], Any]) -> list[Item]:
@@ -40,15 +41,14 @@ def similarity(first: str, second: str) -> float:
 
 def best_of(search: Search, cues: list[Cue]) -> list[Cue]:
     """The longest shared history wins, then the same system prompt and tools. Ties stay, in the order loaded."""
-    cues = narrowed(cues, partial(_has_same_task, search))
+    cues = narrowed(_few(search, cues), partial(_has_same_task, search))
     if len(cues) < 2:
         return cues
     alike: defaultdict[Hashable, list[Cue]] = defaultdict(list)
     for cue in cues:
         alike[_request_key(search, cue)].append(cue)
-    samples = _few(search, [group[-1] for group in alike.values()], len({cue.answer for cue in cues}) == 1)
     samples = narrowed(
-        samples,
+        [group[-1] for group in alike.values()],
         partial(_ending_likeness, search),
         partial(_shared_history, search),
         partial(_shared_context, search),
@@ -93,11 +93,31 @@ def _request_key(search: Search, cue: Cue) -> Hashable:
     return entry.task_key if is_first else cue.messages, cue.system, cue.context, cue.kind
 
 
-def _few(search: Search, samples: list[Cue], have_one_reply: bool) -> list[Cue]:
-    most, digests = _MOST_READ_FOR_ONE_REPLY if have_one_reply else _MOST_READ, search.query.digests
-    if len(samples) <= most or not digests.reply_count:  # every attempt may be dealt its first turn
-        return samples
-    return sorted(samples, key=lambda cue: (cue.reply_count == digests.reply_count, cue.tail == digests.tail))[-most:]
+def _few(search: Search, cues: list[Cue]) -> list[Cue]:
+    """Where too many different requests are left to read them all, those whose digests look most promising."""
+    digests = search.query.digests
+    if len(cues) <= _MOST_READ_FOR_ONE_REPLY or not digests.reply_count:  # every attempt may be dealt its first turn
+        return cues
+    has_one_reply = len({cue.answer for cue in cues}) == 1
+    most = _MOST_READ_FOR_ONE_REPLY if has_one_reply else _MOST_READ
+    if len({cue.messages for cue in cues}) <= most:
+        return cues
+    nearest = _recordings_with_longest_start(search)
+    if has_one_reply:
+        cues = [cue for cue in cues if cue.recording in nearest or cue.tail == digests.tail] or cues
+    if len(cues) > most:
+        cues = sorted(
+            cues, key=lambda c: (c.reply_count == digests.reply_count, c.tail == digests.tail, c.recording in nearest)
+        )
+    kept = set(list({cue.messages: None for cue in cues})[-most:])
+    return [cue for cue in cues if cue.messages in kept]
+
+
+def _recordings_with_longest_start(search: Search) -> set[int]:
+    """Those in which the longest start of the request, beyond its opening, was itself a request."""
+    before_replies, _ = search.query.history.digests_around_replies()
+    starts = (search.query.digests._replace(messages=digest) for digest in reversed(before_replies[1:]))
+    return {cue.recording for cue in next(filter(None, map(search.index.with_request, starts)), ())}
 
 
 def _ending_likeness(search: Search, cue: Cue) -> tuple[float, int]:
@@ -108,7 +128,7 @@ def _ending_likeness(search: Search, cue: Cue) -> tuple[float, int]:
 
 def _shared_history(search: Search, cue: Cue) -> tuple[bool, bool, bool, int]:
     differences = search.differences(cue)
-    found = differences.in_history(thorough=True)
+    found = differences.in_history(_MOST_OUTPUTS_COUNTED)
     same_statuses = not any(result.diverged for result in differences.results)
     return not DIVERGING.keys() & found, not differences.shifted, same_statuses, -len(found)
 

@@ -17,7 +17,7 @@ from replay_service.agents import ANY_AGENT
 from replay_service.files.history import with_request
 from replay_service.files.recording import Line
 from replay_service.files.sealing import Sealer
-from replay_service.identity import ASSISTANT, SYSTEM, USER, History, chained, identity, unmasked
+from replay_service.identity import ASSISTANT, SYSTEM, USER, History, identity, unmasked
 from replay_service.library.cues import tools_digest
 from replay_service.library.replies import delegated_prompts, is_sent_back_as
 from replay_service.library.task import TaskTexts
@@ -126,7 +126,7 @@ class Sorter:
 
     def _candidates(self, query: Query, scope: str | None, is_side: bool) -> Iterator[list[_OpenRun]]:
         history, last = query.history, query.history.last_reply()
-        before_reply, after_reply = _digests_around_replies(history)
+        before_reply, after_reply = history.digests_around_replies()
         task = self._task_text(query.opening)
         if last is not None:
             yield self._found("answered", after_reply[-1])  # it extends a run's history
@@ -268,19 +268,6 @@ class Sorter:
 
     def _task_text(self, opening: list[Message]) -> str:
         return "\n".join(self._texts.prompts(opening, ANY_AGENT))
-
-
-def _digests_around_replies(history: History) -> tuple[list[int], list[int]]:
-    """For each reply, the digest of the messages before it, and of those with it."""
-    before, after, digest = [], [], 0
-    for role, value in zip(history.roles, history.identities, strict=True):
-        if role == ASSISTANT:
-            before.append(digest)
-        if role != SYSTEM:
-            digest = chained(digest, value)
-        if role == ASSISTANT:
-            after.append(digest)
-    return before, after
 
 
 def _is_made_from(sent: Message, reply: Message) -> bool:

@@ -11,7 +11,9 @@ from replay_service.library.index import Library
 from replay_service.library.load import LoadReport, load
 from replay_service.library.readiness import summaries
 from replay_service.library.spool import Spool
+from replay_service.library.task import TaskTexts
 from replay_service.matching.outcome import Pin
+from replay_service.matching.rules import MOST_READ
 from replay_service.testing import replaying
 from replay_service.trajectory import Message, ToolCall, Turn
 
@@ -28,6 +30,17 @@ def test_the_same_request_is_served_whatever_the_application_does_to_its_history
     odd = [Message("assistant", "made up"), result("x", "out of nowhere")]
     server = proxied(call([TASK], "first"), call(odd, "second"), call([*odd, TASK, TASK], "third"))
     assert [seen(server.chat(m)) for m in ([*odd, TASK, TASK], odd)] == ["third: hit", "second: hit"]
+
+
+def test_the_same_messages_with_other_tools_are_another_request(proxied):
+    server = proxied(call([TASK], "with", tools=[BASH]), call([TASK], "without"))
+    assert [seen(server.chat([TASK], tools=tools)) for tools in ([BASH], [])] == ["with: hit", "without: hit"]
+
+
+def test_the_same_request_is_found_without_masking_any_text(proxied, monkeypatch):
+    server = proxied(call([TASK], LS), call(after("ok"), "done"))
+    monkeypatch.delattr(TaskTexts, "key")
+    assert seen(server.chat(after("ok"))) == "done: hit"
 
 
 def test_follow_ups_to_one_greeting_each_get_their_own_reply(proxied):
@@ -192,7 +205,7 @@ def test_after_a_compaction_call_ids_tell_equal_replies_apart(serve):
 def test_a_foreign_reply_is_counted_in_the_attempt_that_the_run_began_with(serve):
     first, second = task("a", 4, tag="1"), task("a", 4, tag="2")
     foreign = [*history(first, 1), turn("other", "x").as_message(), result("x")]
-    assert seen(serve(first, second).chat(foreign)) == "a1 step 2: diverged"
+    assert seen(serve(first, *[second] * MOST_READ).chat(foreign)) == "a1 step 2: diverged"
 
 
 def test_by_count_a_sub_agent_does_not_answer_for_its_parent(serve):
