@@ -19,7 +19,8 @@ Native = dict[str, dict[str, Any]]  # by API, the fields that came beside those 
 JsonPath = tuple[str | int, ...]
 
 OTHER_API = "other"  # stands for the API of a call on a route that we do not know
-_BOOKKEEPING = ("id", "status", "cache_control")  # clients drop or change these when they send an item again
+# Clients add, drop or change these when they send an item again.
+_BOOKKEEPING = ("id", "status", "cache_control", "internal_chat_message_metadata_passthrough")
 
 
 class _Value(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):

@@ -80,6 +80,7 @@ def test_a_zstd_body_is_read_and_a_truncated_one_refused(output):
     packed = zstandard.compress(json.dumps({"model": "m", "input": "Hello " * 50}).encode())
     zstd = {"content-encoding": "zstd"}
     with recording(output, answer_with(turn("Hi"), dialect=responses.DIALECT)) as proxy:
+        assert proxy.http.post("/v1/responses", content=packed[:-5], headers=zstd).status_code == 400
         proxy.http.post("/v1/responses", content=packed, headers=zstd)
         assert [(s.json()["model"], "content-encoding" in s.headers) for s in proxy.seen] == [("m", False)]
     with serving(output) as replay:

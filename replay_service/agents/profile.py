@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from replay_service.agents.common.harness import Harness
 from replay_service.agents.common.reader import Reader
 from replay_service.trajectory import Message, Trajectory, Turn
 
@@ -70,6 +71,8 @@ class Profile:
     # Given any log, another file that holds the same run better.
     better_log: Callable[[Path, Reader, LoggedTrial | None, Neighbours], Path | None] | None = None
 
+    harness: Harness | None = None  # set if it runs trials and scores them
+
     # How its requests are recognised
     user_agents: tuple[str, ...] = ()  # how its User-Agent starts
     session_headers: tuple[str, ...] = ()
@@ -89,6 +92,7 @@ class Profile:
     output_starts: tuple[str, ...] = ()  # patterns for a user message that carries a tool's output
     user_messages_are_output: bool = False  # all of them, once the run is under way
     quoted_output: tuple[str, ...] = ()  # patterns for the tool output that one of its prompts quotes
+    command_in: Callable[[str], str | None] | None = None  # the commands in a reply's text, where it has no tools
     status_readers: tuple[StatusReader, ...] = ()
     file_tools: frozenset[str] = frozenset()  # their output is a file's text, which other agents' patterns could fit
     silent_success: Mapping[str, ToolStatus] = field(default_factory=dict)  # by tool: a result that states no status

@@ -110,7 +110,9 @@ def _in_trial(trajectory: Trajectory, trial: LoggedTrial) -> Trajectory:
     turns = trajectory.turns
     if len(trial.durations) == len(turns) and not trajectory.parent_session:
         turns = tuple(
-            replace(turn, timing=turn.timing or timing_of(duration=duration))
+            turn
+            if turn.timing and turn.timing.duration is not None
+            else replace(turn, timing=timing_of(turn.timing.started if turn.timing else None, duration=duration))
             for turn, duration in zip(turns, trial.durations, strict=True)
         )
     instance_id = None if trial.marker_wins and _has_marker(trajectory) else trial.instance_id

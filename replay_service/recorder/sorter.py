@@ -133,6 +133,7 @@ class Sorter:
             asked = self._found("asked", before_reply[-1])  # the same, with the reply changed on its way back
             yield [run for run in asked if run.reply and _is_made_from(last, run.reply)]
         if not is_side:
+            yield [run for item in (last.attachments if last else ()) for run in self._found("sealed", item)]
             yield self._compacted(query, task)
         yield from self._asked_again(query)
         if last is not None:
@@ -232,7 +233,9 @@ class Sorter:
             run.side_requests.add(digests.messages)
             run.summaries += [" ".join(turn.text.split())] if turn.text.strip() else []
             more = ("summarised",) if run.reply else ("waiting",)
-            self._file_under(run, list(dict.fromkeys([*run.keys, more])))
+            # A provider that compacts a history answers with an opaque item, which then stands in for it.
+            sealed: list[_Key] = [("sealed", item) for item in turn.as_message().attachments]
+            self._file_under(run, list(dict.fromkeys([*run.keys, more, *sealed])))
             return
         reply = turn.as_message()
         lasting = [key for key in run.keys if key[0] in ("delegated", "session")]
@@ -244,6 +247,7 @@ class Sorter:
             ("asked", digests.messages),
             ("answered", digests.extended(b"a", run.identities[-1:]).messages),
             ("reply", run.identities[-1]),
+            *(("answered", digest) for digest in _digests_if_joined(request, reply)),
             *([("response", turn.response_id)] if turn.response_id else []),
             *([("session", run.scope)] if run.scope else []),
             *(("called", call.id) for call in reply.calls),
@@ -268,6 +272,19 @@ class Sorter:
 
     def _task_text(self, opening: list[Message]) -> str:
         return "\n".join(self._texts.prompts(opening, ANY_AGENT))
+
+
+def _digests_if_joined(request: History, reply: Message) -> list[int]:
+    """Where a request ends in a reply, as after a pause, the next may hold that and its own reply as one message."""
+    if not request.roles.endswith(b"a"):
+        return []
+    try:
+        start = request.message(len(request.roles) - 1)
+    except LookupError:  # the provider keeps the history
+        return []
+    attachments = start.attachments + reply.attachments
+    joined = Message("assistant", start.text + reply.text, start.calls + reply.calls, attachments=attachments)
+    return [request.up_to(len(request.roles) - 1).digests().extended(b"a", [identity(joined)]).messages]
 
 
 def _is_made_from(sent: Message, reply: Message) -> bool:

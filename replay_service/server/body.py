@@ -58,6 +58,12 @@ def _from_zstd(data: bytes, limit: int) -> bytes:
         raise InvalidRequest(f"the body cannot be inflated: {error}") from None
     if size > limit:
         raise _too_large(limit)
+    while data:  # the reader does not tell if a frame is cut short. The size is known to be within the limit by now
+        frame = zstandard.ZstdDecompressor().decompressobj()
+        frame.decompress(data)
+        if not frame.eof:
+            raise InvalidRequest("the compressed body ends early")
+        data = frame.unused_data
     return b"".join(pieces)
 
 
