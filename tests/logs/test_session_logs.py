@@ -67,7 +67,9 @@ def test_openhands_parallel_calls_and_a_summary(run_of):
     events += [sdk_result("c2", metadata={"exit_code": 2}), {**summary, "summary": " So far", "summary_offset": 1}]
     run = run_of(with_ids([*events, sdk_say("assistant", ANSWER)]))
     assert [(len(turn.calls), turn.side) for turn in run.turns] == [(2, False), (0, True), (0, False)]
-    assert (run.turns[1].inputs[-1].exit_code, histories(run)[-1]) == (2, [("user", TASK + " So far")])
+    ((_, prompt),), after = histories(run)[1:]
+    assert (prompt.count("<EVENT>"), "Thought: Both." in prompt, "exit code 2]" in prompt) == (4, True, True)
+    assert after == [("user", TASK + " So far")]
 
 
 def test_openhands_serves_the_last_branch_and_reports_unknown_events(tmp_path):
@@ -97,6 +99,14 @@ def test_gemini_older_document_has_results_in_the_calls(run_of):
         {**GEMINI_HEADER, "messages": [task, notice, reply, {**result, "content": "[Function Response: bash]"}, answer]}
     )
     assert histories(run)[1] == WHOLE_HISTORY
+
+
+def test_gemini_older_document_files_two_replies_as_one(run_of):
+    task, reply, *_ = gemini_messages()
+    ids = ["bash-1700000000000-a", "bash-1700000000001-b", "bash-1700000005000-c"]
+    calls = [{**GEMINI_CALL, "id": id_, "timestamp": 1700000001} for id_ in ids]
+    run = run_of({**GEMINI_HEADER, "messages": [task, {**reply, "toolCalls": calls}]})
+    assert [(turn.text, len(turn.calls)) for turn in run.turns] == [("Building.", 2), ("", 1)]
 
 
 def test_gemini_serves_nothing_that_was_rewound(run_of):

@@ -14,6 +14,7 @@ from replay_service.trajectory import Message, Trajectory, Turn, Usage
 
 NAME = "gemini-cli"
 _RESULT_CAPTION = re.compile(r"(?:\[Function Response: [^\]]*\]\s*)+")  # older releases log this as a user's words
+_TIME_IN_ID = re.compile(r"[-_](\d{13})[-_]")  # of a call that the model gave no id: when it came, in milliseconds
 _NOTICES = ("info", "error", "warning")  # shown to the user only
 
 
@@ -135,6 +136,19 @@ def _thought(thought: dict[str, Any]) -> str:
     return f"**{subject}**\n\n{description}\n\n" if subject else description
 
 
+def _split(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """A document files a reply that has only calls under the reply before. Such a call came after the other ended."""
+    replies = [{**message, "toolCalls": []}]
+    ended = None
+    for call in objects(message, "toolCalls"):
+        came = _TIME_IN_ID.search(call.get("id") or "")
+        if came and ended and int(came[1]) / 1000 > ended:
+            replies.append({"id": call["id"], "type": "gemini", "toolCalls": []})
+        replies[-1]["toolCalls"].append(call)
+        ended = moment_of(call.get("timestamp"))
+    return replies
+
+
 def _sessions(file: LogFile) -> Iterator[list[dict[str, Any]]]:
     """Each as its header and then its changes. Files that were joined hold several."""
     changes: list[dict[str, Any]] = []
@@ -142,7 +156,7 @@ def _sessions(file: LogFile) -> Iterator[list[dict[str, Any]]]:
         if changes and record.get("sessionId") not in (None, changes[0].get("sessionId")):
             yield changes
             changes = []
-        changes += [record, *objects(record, "messages")]
+        changes += [record, *(reply for message in objects(record, "messages") for reply in _split(message))]
     yield changes
 
 

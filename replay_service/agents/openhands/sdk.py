@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from replay_service.agents.common.chatlog import ChatLog, turn_of
 from replay_service.agents.common.values import dig, first_of, number_of, timing_of
+from replay_service.agents.openhands import summaries
 from replay_service.dialects import responses
 from replay_service.dialects.base import content_of, count_in, objects, text_of
 from replay_service.trajectory import Attachment, Message, Text, Trajectory, Turn, Usage
@@ -28,8 +29,8 @@ class _Conversation:
     def __init__(self, metrics: Iterable[Any], warn: Callable[[str], None]) -> None:
         self.log = ChatLog(warn=warn)
         self._warn = warn
-        # What the model sees: each event's id and message. The calls of one reply after the first have no message.
-        self._view: list[tuple[str | None, Message | None]] = []
+        # What the model sees: each event with its message. The calls of one reply after the first have no message.
+        self._view: list[tuple[Event, Message | None]] = []
         self._usages, self._latencies = (
             {entry["response_id"]: entry for of_model in metrics for entry in dig(of_model, name) or ()}
             for name in ("token_usages", "response_latencies")
@@ -44,7 +45,7 @@ class _Conversation:
                 if event["kind"] == "Condensation":
                     self._condense(event)
                 elif message := _message_of(event):
-                    self._view.append((event.get("id"), message))
+                    self._view.append((event, message))
                 else:
                     self._warn(f"the agent's event of kind {event['kind']!r:.60} is not understood and is not served")
         self.log.messages = self._history()
@@ -53,16 +54,17 @@ class _Conversation:
         self.log.messages = self._history()
         turn = self.log.reply(self._measured(_reply_of(events), events[0]))
         self.log.report(turn)
-        self._view += [(event.get("id"), None if n else turn.as_message()) for n, event in enumerate(events)]
+        self._view += [(event, None if n else turn.as_message()) for n, event in enumerate(events)]
 
     def _condense(self, event: Event) -> None:
-        summary = event.get("summary")
+        summary, ids = event.get("summary"), set(event.get("forgotten_event_ids") or ())
         if summary:
-            self.log.side_call(self._measured(Turn((Text(summary),)), event), self._history())
-        forgotten = set(event.get("forgotten_event_ids") or ())
-        self._view = [(id_, message) for id_, message in self._view if id_ not in forgotten]
+            prompt = summaries.prompt_for(seen for seen in self._view if seen[0].get("id") in ids)
+            self.log.side_call(self._measured(Turn((Text(summary),)), event), [prompt])
+        self._view = [seen for seen in self._view if seen[0].get("id") not in ids]
         if summary is not None and event.get("summary_offset") is not None:
-            self._view.insert(event["summary_offset"], (f"{event.get('id')}-summary", Message("user", summary)))
+            stand_in = {"id": f"{event.get('id')}-summary", "kind": "CondensationSummaryEvent", "source": "environment"}
+            self._view.insert(event["summary_offset"], (stand_in, Message("user", summary)))
 
     def _history(self) -> list[Message]:
         """User messages in a row are sent as one."""
