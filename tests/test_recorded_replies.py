@@ -188,6 +188,11 @@ def test_fields_that_a_server_fills_with_empty_values_are_no_parts():
     assert read(json.dumps({"choices": [{"message": message}]}).encode(), "application/json").parts == (Text("Hi"),)
 
 
+def test_a_byte_order_mark_costs_no_event_and_a_broken_event_is_not_passed_over():
+    assert read(b"\xef\xbb\xbf" + chunk({"content": "a"}) + chunk({"content": "b"}) + DONE).text == "ab"
+    assert read(b'data: {"choices":[{"del\n\n' + chunk({"content": "b"}) + DONE).unread
+
+
 def test_content_that_is_streamed_as_blocks_is_joined():
     thinking = [{"content": [{"type": "thinking", "thinking": [{"type": "text", "text": text}]}]} for text in "ab"]
     body = chat.assemble(

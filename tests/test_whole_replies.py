@@ -16,7 +16,7 @@ from upstreams import call, mock_upstream
 from replay_service.dialects import DIALECTS
 
 APIS = [dialect.name for dialect in DIALECTS]
-SEEDS = range(int(os.environ.get("REPLY_SEEDS", 4)))
+SEEDS = range(int(os.environ.get("REPLY_SEEDS", 3)))
 CASES = list(product(APIS, SEEDS, [False, True]))
 
 

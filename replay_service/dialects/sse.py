@@ -1,5 +1,6 @@
 """Server-sent events: read from bytes as they arrive, and written again."""
 
+from codecs import BOM_UTF8
 from typing import Any, NamedTuple
 
 import msgspec
@@ -49,7 +50,7 @@ class EventReader:
             return []
         *lines, rest = bytes(self._partial).split(b"\n")
         self._partial, events = bytearray(rest), []
-        for line in lines:
+        for line in (line.removeprefix(BOM_UTF8) for line in lines):
             if line.startswith(b"data:"):
                 self._data.append(line[5:].removeprefix(b" ").removesuffix(b"\r"))
             elif line.strip():

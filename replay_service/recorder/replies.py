@@ -98,7 +98,8 @@ class ReplyReader:
             body = {}
         if body is None:
             raise NoTurn("its stream ended before the reply did")
-        return self._viewed(body, wire)
+        has_broken_json = any(event.fields is None and str(event.data).startswith("{") for event in self._events)
+        return self._viewed({} if has_broken_json else body, wire)  # a view would lack what that event held
 
     def _of_body(self, content: bytes) -> Turn:
         try:

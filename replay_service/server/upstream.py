@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from urllib.parse import unquote
@@ -44,12 +45,18 @@ def _http_url(text: str, option: str) -> httpx.URL:
     return url
 
 
+def _trusting_context() -> ssl.SSLContext:
+    """httpx's certificates, and the system's, where a company puts its own."""
+    context = httpx.create_ssl_context()
+    context.load_default_certs()
+    return context
+
+
 class Upstream:
     def __init__(self, url: str, settings: Settings) -> None:
         self._base = httpx.URL(url)
         self._settings = settings
-        self._tls = httpx.create_ssl_context()
-        self._tls.load_default_certs()  # the system's too, where a company puts its own
+        self._tls = _trusting_context() if self._base.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         # One connection each: httpx's own pool scans all its connections for every request.
         self._idle: list[httpx.AsyncHTTPTransport] = []
         self._pooling_loop: asyncio.AbstractEventLoop | None = None
