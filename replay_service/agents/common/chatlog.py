@@ -14,10 +14,11 @@ from replay_service.dialects import chat, messages, responses
 from replay_service.dialects.base import objects
 from replay_service.files.history import Transcript
 from replay_service.files.records import LogFile
-from replay_service.trajectory import Message, Opaque, Tool, Turn
+from replay_service.trajectory import Message, Opaque, Part, Text, Tool, ToolCall, Turn
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_USUAL_FIELDS = frozenset({"role", "content", "tool_calls", "toolCalls", "function_call", "tool_call_id"})
+_PLAIN_FIELDS = frozenset({"role", "content", "tool_calls"})
+_USUAL_FIELDS = _PLAIN_FIELDS | {"toolCalls", "function_call", "tool_call_id"}
 _MAY_HOLD_OUTPUT = re.compile(r"(?i)(?:call|invocation|use)s?$|^(?:parts|text|value)$")
 
 
@@ -46,6 +47,23 @@ def turn_of(message: Mapping[str, Any], finish_reason: str | None = None, usage:
     return replace(turn, rebuilt=rebuilt)
 
 
+def _plain_turn(message: Mapping[str, Any]) -> Turn | None:
+    """A reply with only text and whole function calls, which is read several times quicker than one of any shape."""
+    text, calls = message.get("content"), message.get("tool_calls", [])
+    if not (message.keys() <= _PLAIN_FIELDS and isinstance(text, str | None) and isinstance(calls, list)):
+        return None
+    parts: list[Part] = [Text(text)] if text else []
+    for call in calls:
+        match call:
+            case {"id": str(id_), "type": "function", "function": {"name": str(name), "arguments": str(arguments)}} if (
+                id_ and len(call) == 3
+            ):
+                parts.append(ToolCall(id_, name, arguments))
+            case _:
+                return None
+    return Turn(tuple(parts), "tool_calls" if calls else "stop")
+
+
 def turn_of_response(response: Mapping[str, Any]) -> Turn | None:
     """The reply in a whole Chat Completions response, or None if the call failed."""
     choices = objects(response, "choices")
@@ -59,6 +77,8 @@ def messages_of(message: Mapping[str, Any]) -> list[Message]:
         raise ValueError(f"the role {message['role']!r:.40} is none of {', '.join(_ROLES)}")
     if message["role"] == "assistant":
         return [turn_of(message).as_message()]
+    if isinstance(message.get("content"), str):
+        return [chat.read_message(message)]
     message = _with_known_blocks(message)
     if _has_anthropic_blocks(message):
         return messages.read_message({**message, "role": "system" if message["role"] == "system" else "user"})
@@ -132,11 +152,13 @@ class ChatLog(Transcript):
     def take(self, logged: Iterable[Mapping[str, Any]]) -> None:
         """Messages of which each assistant's is a reply."""
         for message in logged:
-            if message["role"] == "assistant":
+            if message["role"] != "assistant":
+                self.add(*messages_of(message))
+            elif plain := _plain_turn(message):
+                self.reply(plain)
+            else:
                 finish_reason = message.get("finish_reason") or message.get("stop_reason")
                 self.report(self.reply(turn_of(message, finish_reason, message.get("usage"))), message)
-            else:
-                self.add(*messages_of(message))
 
     def report(self, turn: Turn, message: Mapping[str, Any] | None = None) -> None:
         """Warn of what is not understood in a reply."""
