@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from replay_service.agents.common.chatlog import ChatLog, once_each
+from replay_service.agents.common.gaps import up_to_lost_reply
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, moment_of, seconds_of, timing_of
 from replay_service.agents.gemini_cli import PROCESS_GROUP_LINE, shell_status
@@ -42,7 +43,7 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
                 log.messages = [*_OPENING, *gemini.read_contents(history)]
             else:
                 timing = _timing_in(dig(record, "systemPayload", "uiEvent")) or timing
-        yield Trajectory(
+        run = Trajectory(
             log.turns,
             model=model,
             agent=_NAME,
@@ -50,6 +51,7 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
             parent_session=session if helper else None,
             trailing=log.trailing,
         )
+        yield up_to_lost_reply(run, file.warn)
 
 
 def _not_rewound(records: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,11 +1,11 @@
 """SWE-agent's `.traj` files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from replay_service import jsontext
-from replay_service.agents.common.chatlog import ChatLog, messages_of, turn_of
+from replay_service.agents.common.chatlog import ChatLog, messages_of, once_each, turn_of
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig
 from replay_service.agents.profile import (
@@ -22,21 +22,21 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
     name = Path(file.path.name.removesuffix(".gz")).stem.removesuffix(".traj")
     for document in file.records():
         for attempt in objects(document, "attempts") or [document]:
-            yield _trajectory(attempt, name)
+            yield _trajectory(attempt, name, once_each(file))
 
 
-def _trajectory(document: dict[str, Any], instance_id: str) -> Trajectory:
+def _trajectory(document: dict[str, Any], instance_id: str, warn: Callable[[str], None]) -> Trajectory:
     history = objects(document, "history")
     # The agent sends only its own entries. Others belong to helpers, and come without their prompts.
     main = history[0].get("agent") if history else None
     history = [entry for entry in history if entry.get("agent", main) == main]
-    log = ChatLog(None if any(entry.get("tool_calls") for entry in history) else ())
+    log = ChatLog(None if any(entry.get("tool_calls") for entry in history) else (), warn)
     for entry in history:
         if entry["role"] != "assistant" or entry.get("is_demo"):
             call_ids = entry.get("tool_call_ids") or [entry.get("tool_call_id")]
             log.add(*messages_of({**entry, "tool_call_id": call_ids[0]}))
         elif (turn := turn_of(entry)).calls or not turn.text.startswith(_GAVE_UP):
-            log.reply(turn)
+            log.report(log.reply(turn), entry)
     if submit := _unlisted_submit(document, log.turns):
         log.reply(submit)
     config = document.get("replay_config")

@@ -62,11 +62,18 @@ def test_what_is_not_understood_is_kept_and_reported_once(tmp_path):
     assert ["'click'" in report.warnings[0], "'toolInvocations'" in report.warnings[1]] == [True] * len(report.warnings)
 
 
+def test_an_unknown_block_with_text_is_reported(tmp_path):
+    (run,), report = read(write(tmp_path / "log", [user(TASK), assistant([{"type": "act", "text": "Go.", "do": "x"}])]))
+    assert (run.turns[0].text, "'act'" in report.warnings[0]) == ("Go.", True)
+
+
 def test_a_tables_nulls_and_json_text(run_of):
     call = {"id": "c1", "name": "bash", "arguments": RAW, "function": None, "type": None}
     usage = {"prompt_tokens": "30", "completion_tokens": "7"}
     messages = [{**user(TASK), "tool_calls": None}, assistant(None, tool_calls=json.dumps([call]), usage=usage)]
-    (turn,) = run_of({"trajectory": messages, "tools": '[{"name": "bash"}]', "response": None}).turns
+    run = run_of({"trajectory": messages, "tools": '[{"name": "bash"}]', "response": None, "reward": "0.5"})
+    (turn,) = run.turns
+    assert run.reward == 0.5
     assert (turn.calls[0].arguments, turn.tools[0]["name"], turn.usage) == (RAW, "bash", Usage(30, 7))
 
 

@@ -135,6 +135,28 @@ def test_qwen_restores_its_opening_and_serves_nothing_that_was_rewound(run_of):
     assert [role for role, _ in histories(run)[0]] == ["user", "assistant", "user"]
 
 
+@pytest.mark.parametrize("agent", ["gemini", "qwen"])
+def test_no_later_reply_stands_in_for_a_lost_one(tmp_path, agent):
+    task, reply, result, answer = gemini_messages() if agent == "gemini" else qwen_lines()
+    if agent == "gemini":  # the line that added its calls is lost
+        lines = [
+            GEMINI_HEADER,
+            task,
+            reply,
+            result,
+            {**reply, "id": "r", "toolCalls": None},
+            {**result, "id": "s"},
+            answer,
+        ]
+        lines[-2]["content"] = [{"functionResponse": {"id": "c2", "name": "bash", "response": {}}}]
+    else:
+        lines = claude(
+            [task, reply, result, qwen_say("tool_result", {"functionResponse": {"id": "c2", "name": "bash"}}), answer]
+        )
+    (run,), report = read(write(tmp_path / "log", lines))
+    assert (texts(run), "ends after 1 of its replies" in report.warnings[0]) == (["Building."], True)
+
+
 def test_qwen_compression(run_of):
     *before, answer = qwen_lines()
     compression = {"type": "system", "systemPayload": {"compressedHistory": [qwen_say("user", "So far")["message"]]}}

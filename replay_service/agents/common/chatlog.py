@@ -107,6 +107,9 @@ def not_understood(turn: Turn, message: Mapping[str, Any]) -> list[str]:
         for part in turn.parts
         if isinstance(part, Opaque) and not part.optional
     ]
+    for block in map(respelled, content if isinstance(content := message.get("content"), list) else ()):
+        if dig(block, "text") is not None and block.get("type") != "text":
+            notes.append(f"a reply holds a {str(block.get('type'))[:60]!r} that is not understood beyond its text")
     for name in sorted(message.keys() - _USUAL_FIELDS):
         is_read = name == "parts" and message.get("content") is None
         if _MAY_HOLD_OUTPUT.search(name) and isinstance(message[name], str | list | dict) and message[name]:

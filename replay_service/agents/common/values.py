@@ -38,12 +38,15 @@ def decoded_or_text(value: Any) -> Any:
 
 
 def number_of(value: Any) -> float | None:
-    """None for NaN and infinity too."""
+    """From a number or its text. None for NaN and infinity too."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None
 
 
 def reward_of(value: Any) -> float | None:
-    if not isinstance(value, int | float | None):
+    if not isinstance(value, int | float | None) and number_of(value) is None:
         raise ValueError(f"a reward must be a number, not {value!r:.40}")
     return number_of(value)
 

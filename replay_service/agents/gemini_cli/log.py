@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from replay_service.agents.common.chatlog import ChatLog, once_each
+from replay_service.agents.common.gaps import up_to_lost_reply
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, moment_of, timing_of
 from replay_service.dialects import gemini
@@ -32,30 +33,34 @@ class _ChatSession:
         )
         self._history: dict[str, list[Message]] = {}
         self._time: float | None = None  # of the last thing that the model had to wait for
-        self.calls: dict[str, tuple[list[Message], Turn]] = {}
+        self._flat: list[Message] | None = None  # `_history` as one list, which only grows: a change makes a new one
+        self.calls: dict[str, tuple[list[Message], int, Turn]] = {}  # such a list, its length then, and the reply
         for change in changes:
             self._apply(change)
 
     @property
     def messages(self) -> list[Message]:
-        return [message for messages in self._history.values() for message in messages]
+        if self._flat is None:
+            self._flat = [message for messages in self._history.values() for message in messages]
+        return self._flat
 
     def _apply(self, change: dict[str, Any]) -> None:
         if "$rewindTo" in change:
-            ids = list(self._history)
+            ids, self._flat = list(self._history), None
             for undone in ids[ids.index(change["$rewindTo"]) if change["$rewindTo"] in ids else 0 :]:
                 del self._history[undone]
                 self.calls.pop(undone, None)
         elif "$patch" in change:
             self._patch(change["$patch"])
+            self._flat = None
         elif "id" in change:
             if change["id"] not in self._history:
                 self._add(self._whole[change["id"]])
         elif (snapshot := dig(change, "$set", "messages")) is not None:
-            before, self._history = self._history, {}
+            before, self._history, self._flat = self._history, {}, None
             for message in snapshot:
                 if message["type"] == "gemini" and message["id"] in before:
-                    self._history[message["id"]] = before[message["id"]]
+                    self._append(message["id"], before[message["id"]])
                 else:
                     self._add(message)
         elif not change.keys() & {"$set", "sessionId"}:
@@ -72,23 +77,28 @@ class _ChatSession:
             if moved in self._history:
                 self._history[moved] = self._history.pop(moved)
 
+    def _append(self, message_id: str, messages: list[Message]) -> None:
+        self.messages.extend(messages)
+        self._history[message_id] = messages
+
     def _add(self, message: dict[str, Any]) -> None:
         kind, content = message["type"], message.get("content")
         time = moment_of(message.get("timestamp"))
         if kind in _NOTICES or (isinstance(content, str) and kind == "user" and _RESULT_CAPTION.fullmatch(content)):
-            self._history[message["id"]] = []
+            self._append(message["id"], [])
         elif kind == "user":
-            self._history[message["id"]], self._time = _said("user", content), time
+            self._append(message["id"], _said("user", content))
+            self._time = time
         elif kind != "gemini":
             raise ValueError(f"a message's type {kind!r:.40} is not known")
         elif isinstance(content, list) and not any(map(message.get, ("model", "tokens", "toolCalls"))):
-            self._history[message["id"]] = _said("model", content)  # the agent's own words, or a copy
+            self._append(message["id"], _said("model", content))  # the agent's own words, or a copy
         else:
             turn = _reply(message, self._time, time)
-            self.calls.setdefault(message["id"], (self.messages, turn))
+            self.calls.setdefault(message["id"], (self.messages, len(self.messages), turn))
             calls = objects(message, "toolCalls")
             results = [] if self._has_result_messages else _results_of(calls)
-            self._history[message["id"]] = [turn.as_message(), *results]
+            self._append(message["id"], [turn.as_message(), *results])
             self._time = moment_of(calls[-1].get("timestamp")) if calls else None
 
 
@@ -164,12 +174,12 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
     for changes in _sessions(file):
         session, log = _ChatSession(changes), ChatLog(warn=once_each(file))
         seen: list[Message] = []
-        for request, turn in session.calls.values():
-            _bring_up_to(log, seen, request)
+        for history, length, turn in session.calls.values():
+            _bring_up_to(log, seen, history[:length])
             log.report(log.reply(turn))
-            seen = [*request, turn.as_message()]
+            seen = history[: length + 1]
         _bring_up_to(log, seen, session.messages)
-        yield Trajectory(
+        run = Trajectory(
             log.turns,
             model=next((change["model"] for change in changes if change.get("model")), None),
             agent=NAME,
@@ -177,6 +187,7 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
             parent_session=file.path.parent.name if changes[0].get("kind") == "subagent" else None,
             trailing=log.trailing,
         )
+        yield up_to_lost_reply(run, file.warn)
 
 
 def _bring_up_to(log: ChatLog, seen: list[Message], history: list[Message]) -> None:
@@ -184,7 +195,8 @@ def _bring_up_to(log: ChatLog, seen: list[Message], history: list[Message]) -> N
     if history[: len(seen)] == seen:
         log.add(*history[len(seen) :])
     else:
-        log.messages = list(history)
+        log.messages = []
+        log.add(*history)
 
 
 READER = Reader(

@@ -46,12 +46,11 @@ class _Conversation:
                     self._condense(event)
                 elif message := _message_of(event):
                     self._view.append((event, message))
+                    self._send(message)
                 else:
                     self._warn(f"the agent's event of kind {event['kind']!r:.60} is not understood and is not served")
-        self.log.messages = self._history()
 
     def _take_reply(self, events: list[Event]) -> None:
-        self.log.messages = self._history()
         turn = self.log.reply(self._measured(_reply_of(events), events[0]))
         self.log.report(turn)
         self._view += [(event, None if n else turn.as_message()) for n, event in enumerate(events)]
@@ -65,17 +64,16 @@ class _Conversation:
         if summary is not None and event.get("summary_offset") is not None:
             stand_in = {"id": f"{event.get('id')}-summary", "kind": "CondensationSummaryEvent", "source": "environment"}
             self._view.insert(event["summary_offset"], (stand_in, Message("user", summary)))
-
-    def _history(self) -> list[Message]:
-        """User messages in a row are sent as one."""
-        history: list[Message] = []
+        self.log.messages = []
         for message in filter(None, (message for _, message in self._view)):
-            if history and message.role == history[-1].role == "user":
-                before = history.pop()
-                attachments = before.attachments + message.attachments
-                message = Message("user", before.text + message.text, attachments=attachments)
-            history.append(message)
-        return history
+            self._send(message)
+
+    def _send(self, message: Message) -> None:
+        """User messages in a row are sent as one."""
+        if self.log.messages and message.role == self.log.messages[-1].role == "user":
+            before = self.log.messages.pop()
+            message = Message("user", before.text + message.text, attachments=before.attachments + message.attachments)
+        self.log.add(message)
 
     def _measured(self, turn: Turn, event: Event) -> Turn:
         response_id = event.get("llm_response_id")
