@@ -71,9 +71,8 @@ def test_a_tables_nulls_and_json_text(run_of):
     call = {"id": "c1", "name": "bash", "arguments": RAW, "function": None, "type": None}
     usage = {"prompt_tokens": "30", "completion_tokens": "7"}
     messages = [{**user(TASK), "tool_calls": None}, assistant(None, tool_calls=json.dumps([call]), usage=usage)]
-    run = run_of({"trajectory": messages, "tools": '[{"name": "bash"}]', "response": None, "reward": "0.5"})
+    run = run_of({"trajectory": messages, "tools": '[{"name": "bash"}]', "response": None})
     (turn,) = run.turns
-    assert run.reward == 0.5
     assert (turn.calls[0].arguments, turn.tools[0]["name"], turn.usage) == (RAW, "bash", Usage(30, 7))
 
 

@@ -46,7 +46,7 @@ def number_of(value: Any) -> float | None:
 
 
 def reward_of(value: Any) -> float | None:
-    if not isinstance(value, int | float | None) and number_of(value) is None:
+    if not isinstance(value, int | float | None):
         raise ValueError(f"a reward must be a number, not {value!r:.40}")
     return number_of(value)
 
