@@ -13,6 +13,10 @@ PROFILE = Profile(
     user_agents=("opencode/",),
     injected_tags=("system-reminder",),
     unwrappers=(_unquoted,),
+    volatile_text=(
+        r"<env>\n  Working directory: .*(?:\n  Workspace root folder: .*)?",
+        r"The current year is \d{4}",
+    ),
     compaction_marks=("What did we do so far\\?",),
     side_call_phrases=("title generator",),
     transcript_marks=(r"\[assistant(?: tool calls?)?\]:",),

@@ -9,7 +9,10 @@ from log_samples import (
     claude_run,
     claude_user,
     histories,
+    jsonl,
+    read,
     user,
+    write,
 )
 
 from replay_service.trajectory import Reasoning, Timing, Usage
@@ -91,3 +94,67 @@ def test_sub_agents_and_joined_sessions_are_runs_of_their_own(runs_of):
         ("s1/a1", "s1", "Nothing."),
         ("s2", None, "Other."),
     ]
+
+
+def test_a_garbled_record_is_no_turn(tmp_path):
+    garbled = {"type": "assistant", "message": {"0": "e", "content": []}}
+    (run,), report = read(write(tmp_path / "log.jsonl", claude([*START, garbled, claude_reply("m2", ANSWER)])))
+    assert [turn.text for turn in run.turns] == ["", ANSWER]
+    assert "log.jsonl:4: this record is garbled" in report.warnings[0]
+
+
+@pytest.mark.parametrize(("lost", "turns"), [(2, 4), (3, 1), (4, 1), (5, 1), (6, 4), (7, 4), (8, 2), (9, 3)])
+def test_a_lost_line_ends_the_run_only_if_it_may_be_part_of_a_reply(tmp_path, lost, turns):
+    second = [claude_reply("m2", block) for block in ("Both.", claude_call("c2"), claude_call("c3"))]
+    ending = [claude_reply("m3", ANSWER), claude_user("?"), claude_reply("m4", "!")]
+    lines = claude([*START, *second, claude_result("c2"), claude_result("c3"), *ending])
+    (path := tmp_path / "log.jsonl").write_text(jsonl(lines[:lost]) + "\n" + jsonl(lines[lost + 1 :]))
+    (run,), report = read(path)
+    replies = [("", 1), ("Both.", 2), (ANSWER, 0), ("!", 0)]
+    assert [(turn.text, len(turn.calls)) for turn in run.turns] == replies[:turns]
+    assert any("ends before that reply" in warning for warning in report.warnings) == (turns < len(replies))
+
+
+DELEGATION = {"type": "tool_use", "id": "c1", "name": "Task", "input": {"prompt": "Look."}}
+
+
+@pytest.mark.parametrize(
+    ("parent", "child"), [("s1", "agent-a1"), ("s1", "s1/subagents/agent-a1"), ("renamed", "agent-a1")]
+)
+def test_a_sub_agent_without_a_prompt_gets_it_from_its_parent(tmp_path, parent, child):
+    result = {**claude_result("c1"), "toolUseResult": {"agentId": "a1"}}
+    write(tmp_path / f"{parent}.jsonl", claude([claude_user(TASK), claude_reply("m1", DELEGATION), result]))
+    write(tmp_path / f"{child}.jsonl", claude([claude_reply("m9", "Nothing.")], "h", isSidechain=True, agentId="a1"))
+    assert [histories(run) for run in read(tmp_path)[0] if run.parent_session] == [[[("user", "Look.")]]]
+
+
+def _printed(*events):
+    start = {"type": "system", "subtype": "init", "tools": []}
+    return [{"session_id": "s1", "parent_tool_use_id": None, **event} for event in (start, *events, {"type": "result"})]
+
+
+def test_printed_events_are_a_run_that_goes_by_its_session_id(run_of):
+    started = {"type": "stream_event", "event": {"type": "message_start", "message": {"id": "m2"}}}
+    delta = {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, "usage": {"output_tokens": 40}}
+    last = [started, claude_reply("m2", ANSWER), {"type": "stream_event", "event": delta}]
+    run = run_of(_printed(claude_reply("m1", "Building."), *START[1:], *last), "claude-code.txt")
+    assert [(turn.text, len(turn.calls)) for turn in run.turns] == [("Building.", 1), (ANSWER, 0)]
+    assert (run.key, run.turns[1].finish_reason, run.turns[1].usage) == ("s1", "length", Usage(30, 40, 20))
+
+
+def test_a_printed_sub_agent_has_its_prompt_and_its_report(tmp_path):
+    inner = [
+        {**line, "parent_tool_use_id": "c1"} for line in (claude_reply("m8", claude_call("c2")), claude_result("c2"))
+    ]
+    report = {"agentId": "a1", "content": [{"type": "text", "text": "Nothing."}]}
+    events = _printed(claude_reply("m1", DELEGATION), *inner, {**claude_result("c1"), "tool_use_result": report})
+    (main, helper), loaded = read(write(tmp_path / "log.jsonl", events))
+    assert (len(main.turns), helper.parent_session, histories(helper)[0]) == (1, "s1", [("user", "Look.")])
+    assert [(turn.text, turn.rebuilt) for turn in helper.turns] == [("", True), ("Nothing.", True)]
+    assert "may be missing from this output" in loaded.warnings[0]
+
+
+def test_printed_events_give_way_to_the_session_file(tmp_path):
+    write(tmp_path / "printed.jsonl", _printed(*START[1:]))
+    session = write(tmp_path / "projects/s1.jsonl", claude_run())
+    assert [run.source for run in read(tmp_path)[0]] == [str(session)]

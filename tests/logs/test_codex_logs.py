@@ -1,5 +1,17 @@
 import pytest
-from log_samples import ANSWER, RAW, TASK, codex_event, codex_item, codex_say, codex_start, histories
+from log_samples import (
+    ANSWER,
+    RAW,
+    TASK,
+    codex_event,
+    codex_item,
+    codex_say,
+    codex_start,
+    histories,
+    jsonl,
+    read,
+    write,
+)
 
 from replay_service.trajectory import Opaque, Reasoning, ToolCall, Usage
 
@@ -71,3 +83,65 @@ def test_a_forked_sub_agent_serves_only_its_own_replies(run_of):
 
 def test_joined_rollouts_are_separate_runs(runs_of):
     assert [run.session for run in runs_of(codex_start() + codex_start(id="s2"))] == ["s1", "s2"]
+
+
+def _exchange(prompt, reply, total):
+    context = codex_say("user", f"<environment_context>{prompt}</environment_context>")
+    said = [codex_say("user", prompt), codex_event("agent_message", message=reply), codex_say("assistant", reply)]
+    return [codex_event("task_started"), context, *said, _count(1, total), codex_event("task_complete")]
+
+
+@pytest.mark.parametrize(("undone", "kept"), [(0, "abc"), (1, "ab"), (2, "a"), (9, "")])
+def test_a_rollback_undoes_prompts_with_their_context_and_replies(run_of, undone, kept):
+    lines = [line for total, name in enumerate("abc", 1) for line in _exchange(name, name.upper(), total)]
+    lines += [codex_event("thread_rolled_back", num_turns=undone), *_exchange("d", "D", 4)]
+    run = run_of([codex_start()[0], *lines])
+    assert "".join(turn.text for turn in run.turns) == f"{kept.upper()}D"
+    assert len(histories(run)[-1]) == (3 * len(kept) + 2 if kept else 3)
+    assert {turn.finish_reason for turn in run.turns} == {"stop"}
+
+
+def test_a_reply_that_the_next_follows_unasked_was_a_pause(run_of):
+    run = run_of([*codex_start(), _count(1, 1), codex_say("assistant", "Wait."), _count(1, 2), LAST, _count(1, 3)])
+    assert [turn.finish_reason for turn in run.turns] == ["tool_calls", "pause", "stop"]
+
+
+def test_a_remote_compaction_is_a_side_call_with_the_provider_s_item(run_of):
+    item = {"type": "compaction", "encrypted_content": "e"}
+    logged = {**item, "internal_chat_message_metadata_passthrough": {"turn_id": "t"}}
+    history = [codex_say("user", TASK)["payload"], logged]
+    run = run_of([*codex_start(), {"type": "compacted", "payload": {"replacement_history": history}}, LAST])
+    assert [(turn.side, turn.parts) for turn in run.turns][1] == (True, (Opaque("responses", item),))
+
+
+def test_tools_and_instructions_are_read_as_they_were_sent(run_of):
+    instructions = {"text": "Be brief.\n## Planning\nPlan.\n### Examples\nOne.\n## Style\nPlain."}
+    header, *lines = codex_start(base_instructions=instructions)
+    tools = codex_item("additional_tools", role="developer", tools=[{"type": "custom", "name": "exec"}])
+    run = run_of([header, tools, codex_item("ghost_snapshot"), *lines, LAST])
+    assert histories(run)[0] == [("system", "Be brief.\n"), ("system", "## Style\nPlain."), ("user", TASK)]
+    assert [turn.tools and turn.tools[0]["name"] for turn in run.turns] == ["exec", None]
+
+
+def test_an_unknown_item_is_reported(tmp_path):
+    _, report = read(write(tmp_path / "log.jsonl", [*codex_start(), codex_item("hologram"), LAST]))
+    assert "unknown type 'hologram'" in report.warnings[0]
+
+
+@pytest.mark.parametrize(("lost", "turns"), [(5, 3), (7, 3), (8, 1), (9, 1), (10, 3), (12, 2)])
+def test_a_lost_line_ends_the_run_only_if_it_was_part_of_a_reply(tmp_path, lost, turns):
+    lines = [*codex_start(), codex_event("agent_message", message="Again."), codex_say("assistant", "Again.")]
+    lines += [codex_item("function_call", call_id="c2", name="bash", arguments=RAW)]
+    lines += [codex_item("function_call_output", call_id="c2", output="ok"), _count(1, 1), LAST]
+    lines += [codex_event("agent_message", message=ANSWER), codex_event("task_complete")]
+    (path := tmp_path / "log.jsonl").write_text(jsonl(lines[:lost]) + "\n" + jsonl(lines[lost + 1 :]))
+    (run,), report = read(path)
+    replies = [("Building.", 1), ("Again.", 1), (ANSWER, 0)]
+    assert [(turn.text, len(turn.calls)) for turn in run.turns] == replies[:turns]
+    assert any("ends before that reply" in warning for warning in report.warnings) == (turns < len(replies))
+
+
+def test_the_first_releases_bare_items_are_read(run_of):
+    items = [line["payload"] for line in [*codex_start(), LAST] if line["type"] == "response_item"]
+    run = run_of([{"id": "s1", "timestamp": "2025-08-01T00:00:00Z"}, {"record_type": "state"}, *items])
+    assert (run.session, [turn.text for turn in run.turns]) == ("s1", ["Building.", ANSWER])

@@ -12,11 +12,15 @@ from log_samples import (
     pi_reply,
     pi_result,
     pi_session,
+    read,
     user,
+    write,
 )
 
-from replay_service.errors import UserError
+from replay_service.library.neighbours import LoadedFiles
 from replay_service.trajectory import Reasoning, Timing, Usage
+
+MIRRORED = {**pi_reply("Sent."), "model": "delivery-mirror"}
 
 
 def test_a_session_gives_usage_timing_and_status(run_of):
@@ -41,7 +45,7 @@ def test_raw_arguments_are_used_only_when_whole(run_of, deltas, verbatim):
 @pytest.mark.parametrize("log", [pi_session, pi_events])
 @pytest.mark.parametrize(
     "lost",
-    [pi_reply("x", "c9", stop="error"), pi_reply("x", "c9", stop="aborted"), pi_reply("Hm."), pi_reply("")],
+    [pi_reply("x", "c9", stop="error"), pi_reply("x", "c9", stop="aborted"), pi_reply(""), MIRRORED],
 )
 def test_failed_and_dropped_replies_are_no_turns(run_of, log, lost):
     messages = pi_messages()
@@ -61,12 +65,50 @@ def test_only_the_last_branch_is_read(run_of):
     assert [turn.text for turn in run.turns] == ["Building.", "Second thought."]
 
 
-def test_a_lost_line_is_an_error(runs_of):
-    session = pi_session(pi_messages())
-    with pytest.raises(UserError, match=r":3: the entry before this one, e1, is missing"):
-        runs_of(session[:2] + session[3:])
-    with pytest.raises(UserError, match="the reply that made tool call c1 is missing"):
-        runs_of(pi_events([user(TASK), pi_result("c1"), pi_reply(ANSWER)]))
+@pytest.mark.parametrize("log", [pi_session, pi_events])
+def test_two_finished_replies_in_a_row_are_both_turns(tmp_path, log):
+    (run,), report = read(write(tmp_path / "log.jsonl", log([user(TASK), pi_reply("One."), pi_reply("Two.")])))
+    assert [turn.text for turn in run.turns] == ["One.", "Two."]
+    assert "this reply follows another" in report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "taken_back",
+    [
+        [pi_reply("Hm."), {"type": "context_edit", "targetId": "e1", "replacement": None}],
+        [pi_reply("Hm", stop="length"), {"type": "compaction", "summary": "So far", "firstKeptEntryId": "e0"}],
+    ],
+)
+def test_a_reply_that_pi_took_back_is_no_turn(run_of, taken_back):
+    assert [turn.text for turn in run_of(pi_session([user(TASK), *taken_back, pi_reply("Two.")])).turns] == ["Two."]
+
+
+@pytest.mark.parametrize("log", [pi_session, pi_events])
+@pytest.mark.parametrize(("lost", "turns"), [(2, 4), (3, 1), (4, 4), (5, 2), (6, 4)])
+def test_a_lost_line_ends_the_run_only_if_it_was_a_reply(tmp_path, log, lost, turns):
+    items = [*pi_messages()[:3], pi_reply("Again.", "c2"), pi_result("c2"), pi_reply(ANSWER), user("?"), pi_reply("!")]
+    records = [r for r in log(items) if r["type"] == "message_start" or r.get("message") is not items[lost]]
+    (run,), report = read(write(tmp_path / "log.jsonl", records))
+    assert [turn.text for turn in run.turns] == ["Building.", "Again.", ANSWER, "!"][:turns]
+    assert ("tool", "No result provided") not in histories(run)[-1]
+    assert report.warnings
+
+
+def test_an_unknown_block_is_reported(tmp_path):
+    reply = {**pi_reply(""), "content": [{"type": "text", "text": "See."}, {"type": "chart"}]}
+    (run,), report = read(write(tmp_path / "log.jsonl", pi_session([user(TASK), reply])))
+    assert (run.turns[0].rebuilt, "unknown type 'chart'" in report.warnings[0]) == (True, True)
+
+
+def test_logs_that_share_a_session_id_are_compared_in_one_pass(tmp_path, monkeypatch):
+    for number in range(8):
+        write(tmp_path / f"events{number}.jsonl", pi_events(pi_messages(at=1000 * number + 1000)))
+        write(tmp_path / f"session{number}.jsonl", pi_session(pi_messages(at=1000 * number + 1000)))
+    compared, runs_in = [], LoadedFiles.runs_in
+    monkeypatch.setattr(LoadedFiles, "runs_in", lambda files, path: compared.append(path) or runs_in(files, path))
+    runs, _ = read(tmp_path)
+    assert [run.source for run in runs] == [str(tmp_path / f"events{number}.jsonl") for number in range(8)]
+    assert len(compared) == 16
 
 
 def _compacted(compaction):

@@ -2,7 +2,7 @@
 
 import re
 
-from replay_service.agents.claude_code import log
+from replay_service.agents.claude_code import log, stream
 from replay_service.agents.profile import EXIT_CODE, Profile, ToolStatus
 from replay_service.trajectory import Message
 
@@ -16,7 +16,8 @@ def _status(result: Message, tool: str) -> ToolStatus | None:
 
 PROFILE = Profile(
     name="claude-code",
-    readers=(log.READER,),
+    readers=(log.READER, stream.READER),
+    better_log=stream.better_log,
     user_agents=("claude-cli/",),
     session_headers=("x-claude-code-session-id",),
     injected_tags=(
@@ -25,6 +26,12 @@ PROFILE = Profile(
         "local-command-stdout",
         "ide_opened_file",
         "ide_selection",
+    ),
+    volatile_lines=("x-anthropic-billing-header: ", " - Primary working directory: ", " - OS Version: "),
+    volatile_text=(
+        r"file-based memory at `[^`\n]*`",
+        r"Note: /[^\n]{0,500}?/(?=[^/\n]{1,200} (?:changed on disk|was modified, either by))",
+        r"The current month is \w+ \d{4}",
     ),
     compaction_marks=("This session is being continued from a previous conversation",),
     log_lacks=frozenset({"system"}),

@@ -24,6 +24,18 @@ class LineGroup:
     lines: list[dict[str, Any]]
 
 
+def blocks_of(step: LineGroup) -> list[dict[str, Any]]:
+    return [
+        block
+        for message in (line["message"] for line in step.lines)
+        for block in (
+            [{"type": "text", "text": message["content"]}]
+            if isinstance(message["content"], str)
+            else objects(message, "content")
+        )
+    ]
+
+
 class Requests:
     """Recent releases log each request as hashes, and in full those messages that the other lines do not give."""
 
@@ -137,17 +149,8 @@ def _is_finished_call(step: LineGroup, following: Sequence[LineGroup]) -> bool:
 
 def _turn(step: LineGroup) -> Turn:
     logged = [line["message"] for line in step.lines]
-    blocks = [
-        block
-        for message in logged
-        for block in (
-            [{"type": "text", "text": message["content"]}]
-            if isinstance(message["content"], str)
-            else objects(message, "content")
-        )
-    ]
     stop_reason = next(filter(None, (message.get("stop_reason") for message in reversed(logged))), None)
-    turn = messages.read_reply({"content": blocks, "stop_reason": stop_reason}) or Turn(())
+    turn = messages.read_reply({"content": blocks_of(step), "stop_reason": stop_reason}) or Turn(())
     # Each line repeats the usage, as far as the stream had come.
     usages = [astuple(usage) for message in logged if (usage := messages.read_usage(message.get("usage")))]
     usage = Usage(*map(max, zip(*usages, strict=True))) if usages else None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from replay_service import jsontext
 from replay_service.agents.codex import log
+from replay_service.agents.codex.lines import AGENTS_FILE, INJECTED_TAGS
 from replay_service.agents.common.values import dig
 from replay_service.agents.profile import ENDING_CHARACTERS, EXIT_CODE, FAILED, Profile, ToolStatus
 from replay_service.trajectory import Message
@@ -22,7 +23,7 @@ def _status(result: Message, tool: str) -> ToolStatus | None:
 
 
 def _without_agents_file(text: str) -> str:
-    return text.rpartition("</INSTRUCTIONS>")[2] if text.startswith("# AGENTS.md instructions") else text
+    return text.rpartition("</INSTRUCTIONS>")[2] if text.startswith(AGENTS_FILE) else text
 
 
 def _is_compaction(headers: Mapping[str, str]) -> bool:
@@ -38,15 +39,10 @@ PROFILE = Profile(
     readers=(log.READER,),
     user_agents=("codex",),
     session_headers=("session-id",),
-    injected_tags=(
-        "environment_context",
-        "user_instructions",
-        "turn_aborted",
-        "recommended_plugins",
-        "subagent_notification",
-    ),
+    injected_tags=INJECTED_TAGS,
     unwrappers=(_without_agents_file,),
-    volatile_lines=("Chunk ID: ", "Wall time:? "),
+    volatile_lines=("Chunk ID: ", "Wall time:? ", r"- `r\d+` = `"),  # the last is a folder of skills
+    volatile_text=(rf',"{log.CLIENT_FIELD}":\{{[^{{}}]*\}}',),
     compaction_marks=("Another language model started",),
     log_lacks=frozenset({"system"}),
     status_readers=(_status,),

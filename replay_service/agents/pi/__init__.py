@@ -42,6 +42,7 @@ PROFILE = Profile(
         "Current date(?: and time)?:",
         r"Attached image\(s\) from tool result:",
     ),
+    volatile_text=(r"<cwd>\n.*\n</cwd>",),
     compaction_marks=("The conversation history before this point was compacted",),
     quoted_output=(r"\[Tool result\]:[\s\S]*?(?=\n\n\[(?:Assistant|User)|</conversation>|\Z)",),
     status_readers=(_status,),

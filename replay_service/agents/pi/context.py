@@ -22,6 +22,8 @@ _BRANCH_LEFT = (
 )
 _KEPT_CHARACTERS = 80_000  # pi's default `keepRecentTokens`, at its own four characters a token
 _FAILED = ("error", "aborted", "pending")
+_NO_MODELS = ("delivery-mirror", "gateway-injected")  # a harness files its own notices as replies by these
+_PROMPTS = ("user", "custom", "hookMessage", "bashExecution", "custom_message", "branch_summary")
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,26 @@ class SessionEntry:
     line: int | None
     id: Any
     record: dict[str, Any]
+    follows_gap: bool = False
+
+    @property
+    def role(self) -> Any:
+        return dig(self.record, "message", "role") or self.record.get("type")
+
+    @property
+    def is_reply(self) -> bool:
+        """Whether it is a model's, and finished."""
+        message = self.record.get("message")
+        return (
+            self.role == "assistant"
+            and dig(message, "stopReason") not in _FAILED
+            and dig(message, "model") not in _NO_MODELS
+        )
 
 
 class PiContext:
-    def __init__(self) -> None:
+    def __init__(self, file: LogFile) -> None:
+        self._file = file
         self.transcript = Transcript()
         self.model: str | None = None
         self._history: list[tuple[int, Message]] = []  # each with the position of its entry
@@ -43,14 +61,30 @@ class PiContext:
         self._failed_calls: set[str] = set()
         self._api = ""
 
-    def play(self, entries: Sequence[SessionEntry], file: LogFile) -> None:
-        dropped = _dropped_replies(entries)
+    def play(self, entries: Sequence[SessionEntry]) -> None:
+        dropped, follows_gap = _dropped_replies(entries), False
         for self._position, entry in enumerate(entries):
-            file.line = entry.line
+            self._file.line = entry.line
             self._positions[entry.id] = self._position
-            if self._position not in dropped:
+            follows_gap = follows_gap or entry.follows_gap
+            if self._shows_lost_reply(entry, follows_gap):
+                self._file.warn("a reply is missing, so the run ends before it")
+                break
+            follows_gap = follows_gap and entry.role not in ("assistant", "toolResult", *_PROMPTS)
+            if self._position not in dropped and dig(entry.record, "message", "model") not in _NO_MODELS:
                 self._take(entry.record)
         self.transcript.messages = [message for _, message in self._history]
+
+    def _shows_lost_reply(self, entry: SessionEntry, follows_gap: bool) -> bool:
+        """A result of no call, or a prompt after a gap where a reply was due."""
+        if entry.role == "toolResult":
+            logged = entry.record["message"]["toolCallId"]
+            call_id = _call_id(logged, self._api)
+            if call_id in self._unanswered or logged in self._failed_calls:
+                return False
+            return not any(call.id == call_id for _, earlier in self._history for call in earlier.calls)
+        is_due = bool(self._history) and self._history[-1][1].role in ("user", "tool") and not self._unanswered
+        return follows_gap and is_due and entry.role in _PROMPTS
 
     def _take(self, entry: dict[str, Any]) -> None:
         match entry.get("type"):
@@ -64,6 +98,8 @@ class PiContext:
                 self._compact(entry)
             case "context_edit":
                 self._edit(self._positions.get(entry["targetId"]), entry.get("replacement"))
+            case kind if dig(entry, "message", "role"):
+                self._file.warn(f"a message in an entry of the unknown type {kind!r:.60} was left out")
 
     def _take_message(self, message: dict[str, Any], entry: dict[str, Any]) -> None:
         match message["role"]:
@@ -99,8 +135,6 @@ class PiContext:
             self._unanswered.remove(call_id)
         elif message["toolCallId"] in self._failed_calls:
             return
-        elif not any(call.id == call_id for _, earlier in self._history for call in earlier.calls):
-            raise ValueError(f"the reply that made tool call {call_id} is missing")
         content = message.get("content")
         blocks = [{"text": content}] if isinstance(content, str) else objects(message, "content")
         text = "\n".join(block["text"] for block in blocks if "text" in block)
@@ -112,11 +146,14 @@ class PiContext:
         if message.get("stopReason") in _FAILED:
             self._failed_calls = {block.get("id", "") for block in _calls_in(message)}
             return
-        self._answer_open_calls()
+        if self._unanswered:
+            self._file.warn(f"the result of tool call {self._unanswered[0]} is missing")
+        elif self._history and self._history[-1][1].role == "assistant":
+            self._file.warn("this reply follows another, and the log does not show what made pi ask again")
         self._api = message.get("api") or ""
         self.model = self.model or message.get("model")
         self.transcript.messages = [message for _, message in self._history]
-        turn = self.transcript.reply(replace(_turn(message, entry), tools=self._tools))
+        turn = self.transcript.reply(replace(_turn(message, entry, self._file), tools=self._tools))
         self._tools = None
         self._unanswered = [call.id for call in turn.calls]
         if turn.calls or turn.text.strip():  # pi sends no empty assistant message
@@ -156,18 +193,27 @@ class PiContext:
 
 
 def _dropped_replies(entries: Sequence[SessionEntry]) -> set[int]:
-    """pi ends its run at a reply without a tool call, so one that the next reply follows directly was dropped."""
-    dropped, idle = set(), None
+    """Those that pi took back to ask again: an empty one, one that it edited out, or one cut by a full context."""
+    dropped, idle, is_taken_back = set(), None, False
     for position, entry in enumerate(entries):
-        message = entry.record.get("message")
-        role = dig(message, "role") or entry.record.get("type")
-        if role == "assistant" and dig(message, "stopReason") not in _FAILED:
-            if idle is not None:
+        if entry.is_reply:
+            if idle is not None and is_taken_back:
                 dropped.add(idle)
+            message = entry.record["message"]
             idle = None if _calls_in(message) else position
-        elif role in ("user", "custom", "hookMessage", "bashExecution", "custom_message", "branch_summary"):
+            is_taken_back = not _has_text(message.get("content"))
+        elif entry.role in _PROMPTS:
             idle = None
+        elif idle is not None and entry.role == "compaction":
+            is_taken_back = is_taken_back or entries[idle].record["message"].get("stopReason") == "length"
+        elif idle is not None and entry.role == "context_edit" and entry.record.get("replacement") is None:
+            is_taken_back = is_taken_back or entry.record.get("targetId") == entries[idle].id
     return dropped
+
+
+def _has_text(content: Any) -> bool:
+    texts = [dig(block, "text") for block in content] if isinstance(content, list) else [content]
+    return any(isinstance(text, str) and text.strip() for text in texts)
 
 
 def _calls_in(message: Any) -> list[dict[str, Any]]:
@@ -180,7 +226,7 @@ def _call_id(recorded: str, api: str) -> str:
     return recorded.partition("|")[0] if "responses" in api else recorded
 
 
-def _turn(message: dict[str, Any], entry: dict[str, Any]) -> Turn:
+def _turn(message: dict[str, Any], entry: dict[str, Any], file: LogFile) -> Turn:
     content, cut = message.get("content"), message.get("stopReason") == "length"
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else objects(message, "content")
     parts: list[Part] = []
@@ -195,7 +241,8 @@ def _turn(message: dict[str, Any], entry: dict[str, Any]) -> Turn:
             if not _spells(raw, block.get("arguments"), cut):
                 raw, rebuilt = jsontext.arguments_text(block.get("arguments")), True
             parts.append(ToolCall(_call_id(block["id"], message.get("api") or ""), block["name"], str(raw)))
-        else:
+        else:  # in pi's own form, which no API would take
+            file.warn(f"a block of the unknown type {block['type']!r:.60} was left out of this reply")
             rebuilt = True
     timing = timing_of(
         seconds_of(message.get("timestamp")),

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from replay_service.agents.common.reader import Reader
+from replay_service.agents.common.values import dig
 from replay_service.agents.pi.context import PiContext, SessionEntry
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Trajectory
@@ -27,6 +29,7 @@ class _PiSession:
         self.session = header.get("id")
         self.entries = [SessionEntry(line, 0, header)]
         self._is_events = False
+        self._is_in_reply = self._has_gap = False
         self._deltas: dict[int, list[str]] = defaultdict(list)
 
     def take(self, line: int | None, record: dict[str, Any]) -> None:
@@ -35,17 +38,21 @@ class _PiSession:
         entry = self._entry_of_event(record) if self._is_events else record
         if entry is not None:
             # Version 1 has no ids, and names an entry by its position.
-            self.entries.append(SessionEntry(line, entry.get("id", len(self.entries)), entry))
+            self.entries.append(SessionEntry(line, entry.get("id", len(self.entries)), entry, self._has_gap))
+            self._has_gap = False
 
     def _entry_of_event(self, event: dict[str, Any]) -> dict[str, Any] | None:
         match event.get("type"):
             case "message_start" | "turn_start":
+                self._has_gap = self._has_gap or self._is_in_reply
+                self._is_in_reply = dig(event, "message", "role") == "assistant"
                 self._deltas.clear()
             case "message_update":
                 update = event.get("assistantMessageEvent") or {}
                 if update.get("type") == "toolcall_delta":
                     self._deltas[update["contentIndex"]].append(update["delta"])
             case "message_end":
+                self._is_in_reply = False
                 raw = {index: "".join(pieces) for index, pieces in self._deltas.items()}
                 self._deltas.clear()
                 return {"type": "message", "message": event["message"], "rawArguments": raw}
@@ -63,14 +70,18 @@ class _PiSession:
         parents: list[int | None] = []
         for position, entry in enumerate(linked):
             parent = entry.record["parentId"]
-            parents.append(None if parent in (None, self.session) else earlier.get(parent, -1))
+            if parent in (None, self.session) or parent in earlier:
+                parents.append(earlier.get(parent))
+            else:
+                parents.append(position - 1 if position else None)
+                linked[position] = replace(entry, follows_gap=True)
             earlier[entry.id] = position
         path: list[SessionEntry] = []
         at: int | None = len(linked) - 1
         while at is not None:
-            if at < 0:
-                file.line = path[-1].line
-                raise file.error(f"the entry before this one, {path[-1].record['parentId']}, is missing")
+            if linked[at].follows_gap:
+                file.line = linked[at].line
+                file.warn(f"the entry before this one, {linked[at].record['parentId']}, is missing")
             path.append(linked[at])
             at = parents[at]
         return path[::-1]
@@ -95,8 +106,8 @@ def _runs(file: LogFile) -> Iterator[_PiSession]:
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
     for run in _runs(file):
-        context = PiContext()
-        context.play(run.branch(file), file)
+        context = PiContext(file)
+        context.play(run.branch(file))
         transcript = context.transcript
         yield Trajectory(
             transcript.turns, model=context.model, agent="pi", session=run.session, trailing=transcript.trailing
@@ -114,5 +125,6 @@ READER = Reader(
     read=_read,
     marks=rb'"type"\s*:\s*"(session|agent_start)"',
     after_preamble=True,
+    one_record_a_line=True,
     console_line=rb'\{"type":\s*"(session|agent_start)"',
 )
