@@ -13,6 +13,7 @@ SEARCH_PATH = os.pathsep.join(
     [str(TOOLS / "node/bin"), str(TOOLS / "npm/node_modules/.bin"), os.environ["PATH"], str(TOOLS / "mini/bin")]
 )
 DEMO_REPO = ROOT / "trajectories/demo-repo"
+ONE_DATE, ANOTHER_DATE = "Etc/GMT+12", "Etc/GMT-14"  # time zones 26 hours apart
 
 
 @dataclass
@@ -70,6 +71,18 @@ def codex(url, task, home):
     return Launch(command, {"OPENAI_API_KEY": "dummy"}, home / ".codex/sessions")
 
 
+def codex_on_openai(url, task, home):
+    """On its built-in provider and default model, where it has sub-agents and compacts remotely."""
+    launch = codex(url, task, home)
+    _write(
+        home / ".codex/config.toml",
+        f'openai_base_url = "{url}/v1"\nmodel_auto_compact_token_limit = 50000\ncheck_for_update_on_startup = false\n'
+        "[analytics]\nenabled = false\n",
+    )
+    launch.environment["CODEX_API_KEY"] = "dummy"
+    return launch
+
+
 def claude(url, task, home):
     environment = {
         "ANTHROPIC_BASE_URL": url,
@@ -78,6 +91,12 @@ def claude(url, task, home):
     }
     command = ["claude", "-p", task, "--permission-mode", "acceptEdits", "--allowedTools", "Bash,Read,Edit"]
     return Launch(command, environment, home / ".claude/projects")
+
+
+def claude_streaming(url, task, home):
+    launch = claude(url, task, home)
+    command = [*launch.command, "--output-format", "stream-json", "--verbose", "--include-partial-messages"]
+    return Launch(command, launch.environment, home / "stdout.jsonl")
 
 
 def opencode(url, task, home):
@@ -92,11 +111,25 @@ def opencode(url, task, home):
     return Launch(["opencode", "run", "--pure", task], environment, home / "stdout.jsonl")
 
 
-def run_agent(agent, url, task, repo, home, timeout=150):
+def _framework(name, url, task, home):
+    environment = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "dummy", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+    command = [str(TOOLS / "frameworks/bin/python"), "-I", str(ROOT / "tests/framework_apps.py"), name, task]
+    return Launch(command, environment, home / "stdout.jsonl")
+
+
+def smolagents(url, task, home):
+    return _framework("smolagents", url, task, home)
+
+
+def agents_sdk(url, task, home):
+    return _framework("agents_sdk", url, task, home)
+
+
+def run_agent(agent, url, task, repo, home, timeout=150, zone="UTC"):
     """Run `agent` in `repo` against the service at `url` (no /v1), and return the path of its log."""
     home.mkdir(parents=True, exist_ok=True)
     launch = agent(url, task, home)
-    environment = {"PATH": SEARCH_PATH, "HOME": str(home), "LANG": "C.UTF-8", **launch.environment}
+    environment = {"PATH": SEARCH_PATH, "HOME": str(home), "LANG": "C.UTF-8", "TZ": zone, **launch.environment}
     with (home / "stdout.jsonl").open("wb") as stdout, (home / "stderr.txt").open("wb") as stderr:
         subprocess.run(
             launch.command,

@@ -5,7 +5,19 @@ from contextlib import contextmanager
 
 import pytest
 import real_agents
-from real_agents import DEMO_REPO, broken_repo, claude, codex, is_fixed, mini, opencode, pi
+from real_agents import (
+    ANOTHER_DATE,
+    DEMO_REPO,
+    ONE_DATE,
+    broken_repo,
+    claude,
+    claude_streaming,
+    codex,
+    is_fixed,
+    mini,
+    opencode,
+    pi,
+)
 from support import DEMO, serving, store, turn
 from upstreams import answer_with, mock_upstream
 
@@ -36,14 +48,16 @@ def script_for(agent):
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs an agent in a fresh repository, each time in another directory."""
+    """Runs an agent in a fresh repository, each time in another directory, and after the first on another date."""
     count = iter(range(10))
 
     def run_once(agent, url, task=TASK, sabotage=lambda repo: None):
-        folder = tmp_path / str(next(count))
+        number = next(count)
+        folder = tmp_path / f"run {number}"  # what follows the space is not masked as a temporary path
         repo = broken_repo(folder / "repo")
         sabotage(repo)
-        return real_agents.run_agent(agent, url, task, repo, folder / "home"), repo
+        zone = ANOTHER_DATE if number else ONE_DATE
+        return real_agents.run_agent(agent, url, task, repo, folder / "home", zone=zone), repo
 
     return run_once
 
@@ -71,15 +85,38 @@ def break_check(repo):
         pytest.param(claude, UNMARKED_TASK, marks=more_agents, id="claude-code"),
     ],
 )
-def test_an_agent_replays_its_own_log_and_sabotage_shows(run, tmp_path, agent, task):
-    with scripted_model(agent, tmp_path) as url:
-        log, _ = run(agent, url, task)
+def test_an_agent_replays_its_recording_and_its_own_log_and_sabotage_shows(run, tmp_path, agent, task):
+    recording = tmp_path / "recording.jsonl"
+    with (
+        scripted_model(agent, tmp_path) as url,
+        running_service(["record", "--upstream", f"{url}/v1", "-o", recording]) as recorder,
+    ):
+        log, _ = run(agent, recorder.url, task)
+    assert len(list(load([recording], LoadReport()))) == 1
+    with serving(recording, strict=True) as service:
+        _, repo = run(agent, service.url, task)
+        assert (is_fixed(repo), problems(service), service.metric("replay_drift_total")) == (True, (0, 0), 0)
     with running_service(["serve", log, "--tokenizer", "openai-community/gpt2", "--inter-token-time", "5"]) as service:
         _, repo = run(agent, service.url, task)
         assert (is_fixed(repo), problems(service)) == (True, (0, 0))
+        assert service.metric("replay_drift_total") == 0
         assert service.metric("replay_requests_total", outcome="hit") == (4 if agent is mini else 5)
         run(agent, service.url, task, break_check)
         assert service.metric("replay_divergences_total", kind="tool_status") == 2
+        assert service.metric("replay_drift_total", kind="output") > 0
+
+
+@more_agents
+def test_claude_code_replays_what_it_printed(run, tmp_path):
+    with scripted_model(claude, tmp_path) as url:
+        log, _ = run(claude_streaming, url, UNMARKED_TASK)
+    (printed,) = load([log], LoadReport())
+    tokens = [[t.usage.completion_tokens for t in kept.turns] for kept in (printed, script_for(claude))]
+    assert tokens[0] == tokens[1]
+    with serving(log, strict=True) as service:
+        _, repo = run(claude, f"{service.url}/instances/{printed.session}", UNMARKED_TASK)
+        assert (is_fixed(repo), problems(service)) == (True, (0, 0))
+        assert service.metric("replay_requests_total", outcome="hit") == 5
 
 
 @agents
@@ -129,7 +166,7 @@ def test_opencode_is_recorded_and_replayed_with_its_title_call(run, tmp_path):
         run(opencode, recorder.url, UNMARKED_TASK)
     (recorded,) = load([output], LoadReport())
     assert ([t.text for t in recorded.turns if t.side], len(recorded.turns)) == (["Fix the median"], 6)
-    with serving(output) as service:
+    with serving(output, strict=True) as service:
         _, repo = run(opencode, service.url, UNMARKED_TASK)
         assert (is_fixed(repo), problems(service)) == (True, (0, 0))
         assert service.metric("replay_requests_total", outcome="hit") == 6
