@@ -14,7 +14,7 @@ from replay_service.trajectory import Text, ToolCall, Trajectory, Turn
 pytestmark = pytest.mark.more_agents
 
 TASK = (DEMO_REPO / "TASK.md").read_text().strip().split("\n", 2)[2]
-NODE_TOOLS = TOOLS / "gemini/node_modules/.bin"
+NODE_TOOLS = TOOLS / "gemini/node_modules"
 
 
 def openhands(url, task, home, max_events=100):
@@ -31,14 +31,18 @@ def _write_settings(folder, **settings):
 def gemini(url, task, home):
     _write_settings(home / ".gemini", security={"auth": {"selectedType": "gemini-api-key"}})
     environment = {"GOOGLE_GEMINI_BASE_URL": url, "GEMINI_API_KEY": "dummy", "GEMINI_CLI_TRUST_WORKSPACE": "true"}
-    command = [str(NODE_TOOLS / "gemini"), "-m", "gemini-2.5-flash", "--yolo", "-p", task]
+    command = [str(NODE_TOOLS / ".bin/gemini"), "-m", "gemini-2.5-flash", "--yolo", "-p", task]
     return Launch(command, environment, home / ".gemini/tmp")
 
 
-def qwen(url, task, home):
+def qwen(url, task, home, package="@qwen-code/qwen-code"):
     _write_settings(home / ".qwen", memory={"enableManagedAutoMemory": False})
-    command = [str(NODE_TOOLS / "qwen"), "--auth-type", "openai", "-m", "replay", "--yolo", task]
+    command = ["node", str(NODE_TOOLS / package / "cli.js"), "--auth-type", "openai", "-m", "replay", "--yolo", task]
     return Launch(command, {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "dummy"}, home / ".qwen/projects")
+
+
+def older_qwen(url, task, home):
+    return qwen(url, task, home, "older-qwen")
 
 
 def script(tool):
@@ -81,11 +85,12 @@ def test_openhands_replays_a_log_with_a_summary(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("agent", "tool"), [(openhands, "terminal"), (gemini, "run_shell_command"), (qwen, "run_shell_command")]
+    ("agent", "tool"),
+    [(openhands, "terminal"), *((agent, "run_shell_command") for agent in (gemini, qwen, older_qwen))],
 )
 def test_an_agent_replays_its_own_log_and_sabotage_shows(tmp_path, agent, tool):
-    # Qwen Code's made-up opening exchange counts as a turn.
-    turns = [turn("Got it. Thanks for the context!")] * (agent is qwen) + script(tool)
+    # The older Qwen Code's made-up opening exchange counts as a turn.
+    turns = [turn("Got it. Thanks for the context!")] * (agent is older_qwen) + script(tool)
     with serving(store(tmp_path / "script.jsonl", Trajectory(tuple(turns), key="s"))) as model:
         log, _ = run(agent, f"{model.url}/instances/s", tmp_path / "live")
     with serving(log) as service:

@@ -15,6 +15,8 @@ from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Message, Trajectory, Turn, Usage
 
+_ROLES = ("system", "developer", "user", "assistant")
+
 
 def _read(file: LogFile) -> Iterator[Trajectory | Errored]:
     warn = once_each(file)
@@ -55,6 +57,9 @@ def _episode(request: dict[str, Any], response: dict[str, Any], warn: Callable[[
 
 
 def _items(source: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    for item in objects(source, name):
+        if item.get("role") not in (None, *_ROLES):
+            raise ValueError(f"the role {item['role']!r:.40} is none of {', '.join(_ROLES)}")
     return [{field: value for field, value in item.items() if value is not None} for item in objects(source, name)]
 
 

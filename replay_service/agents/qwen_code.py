@@ -17,20 +17,28 @@ from replay_service.files.records import LogFile
 from replay_service.trajectory import Message, Timing, Trajectory, Turn
 
 _NAME = "qwen-code"
-# Each request opens with this made-up exchange, which the log leaves out. Date and directory follow the first text.
+# Older releases open each request with a made-up exchange that the log lacks. Date and directory follow this text.
 _CONTEXT = "This is the Qwen Code. We are setting up the context for our chat."
 _CONTEXT_LINES = (
     r"(?:\n(?:(?:Today's date is|My operating system is|I'm currently working in|Here is the folder structure"
     r"|Showing up to|[A-Z]:\\|[/│├└ ]).*)?)*"
 )
 _OPENING = (Message("user", _CONTEXT), Message("assistant", "Got it. Thanks for the context!"))
+_FIRST_WITHOUT_OPENING = (0, 18)
+
+
+def _opening_of(record: dict[str, Any]) -> tuple[Message, ...]:
+    release = tuple(map(int, re.findall(r"\d{1,9}", str(record.get("version")))))
+    return _OPENING if release and release < _FIRST_WITHOUT_OPENING else ()
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
     for (session, helper), records in groupby(file.records(), lambda r: (r["sessionId"], r.get("agentId"))):
         log, model, timing = ChatLog(warn=once_each(file)), None, None
-        log.add(*_OPENING)
-        for record in _merged(_not_rewound(records)):
+        kept = _merged(_not_rewound(records))
+        opening = _opening_of(kept[0])
+        log.add(*opening)
+        for record in kept:
             if record["type"] == "assistant":
                 parts = gemini.read_parts(objects(record.get("message") or {}, "parts"))
                 if parts:  # an empty reply is asked for again
@@ -40,7 +48,7 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
             elif record["type"] != "system":
                 log.add(*gemini.read_contents([record["message"]]))
             elif history := dig(record, "systemPayload", "compressedHistory"):
-                log.messages = [*_OPENING, *gemini.read_contents(history)]
+                log.messages = [*opening, *gemini.read_contents(history)]
             else:
                 timing = _timing_in(dig(record, "systemPayload", "uiEvent")) or timing
         run = Trajectory(
@@ -99,7 +107,7 @@ PROFILE = Profile(
     injected_tags=("system-reminder",),
     volatile_lines=(PROCESS_GROUP_LINE,),
     volatile_text=(re.escape(_CONTEXT) + _CONTEXT_LINES,),
-    opening_marks=(r"This is the Qwen Code\. ",),
+    opening_marks=(r"This is the Qwen Code\. ", "You are Qwen Code, "),
     compaction_marks=("<state_snapshot>",),
     log_lacks=frozenset({"system"}),
     status_readers=(shell_status,),

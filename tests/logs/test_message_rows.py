@@ -21,6 +21,7 @@ from log_samples import (
     write,
 )
 
+from replay_service.errors import UserError
 from replay_service.trajectory import Opaque, Reasoning, Text, ToolCall, Usage
 
 CALL = ToolCall("c1", "bash", '{"command":"make é"}')
@@ -157,6 +158,11 @@ def test_tau2_serves_only_the_agents_model(run_of, whole_response):
     assert histories(run) == [[("assistant", "Hi!"), ("user", TASK)]]
     assert (run.instance_id, run.model, run.reward, run.turns[0].calls[0].arguments) == ("7", "m", 0, RAW)
     assert run.trailing[0].call_id == "c1"
+
+
+def test_nemo_gym_takes_no_unknown_role_for_a_system_message(runs_of):
+    with pytest.raises(UserError, match="the role 'User'"):
+        runs_of({**nemo_run(), "responses_create_params": {"input": [{"role": "User", "content": TASK}]}})
 
 
 def test_nemo_gym_serves_no_input_and_gives_no_call_the_episodes_usage(runs_of):

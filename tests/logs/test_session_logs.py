@@ -130,7 +130,9 @@ def test_gemini_compression_keeps_earlier_replies_and_serves_no_made_up_one(run_
 
 def test_qwen_restores_its_opening_and_serves_nothing_that_was_rewound(run_of):
     rewind = {"type": "system", "subtype": "rewind", "parentUuid": "u2"}
-    run = run_of(claude([*qwen_lines("undone"), rewind, qwen_say("assistant"), qwen_say("assistant", ANSWER)]))
+    run = run_of(
+        claude([*qwen_lines("undone"), rewind, qwen_say("assistant"), qwen_say("assistant", ANSWER)], version="0.15.10")
+    )
     assert (run.agent, texts(run), histories(run)[1][2:]) == ("qwen-code", ["Building.", ANSWER], WHOLE_HISTORY)
     assert [role for role, _ in histories(run)[0]] == ["user", "assistant", "user"]
 
@@ -160,7 +162,10 @@ def test_no_later_reply_stands_in_for_a_lost_one(tmp_path, agent):
 def test_qwen_compression(run_of):
     *before, answer = qwen_lines()
     compression = {"type": "system", "systemPayload": {"compressedHistory": [qwen_say("user", "So far")["message"]]}}
-    assert histories(run_of(claude([*before, compression, answer])))[1][2:] == [("user", "So far")]
+    assert histories(run_of(claude([*before, compression, answer], version="0.24.4"))) == [
+        [("user", TASK)],
+        [("user", "So far")],
+    ]
 
 
 def test_qwen_sub_agents_reply_is_one_turn(run_of):
