@@ -1,11 +1,12 @@
 """What matching makes of a request."""
 
-import os
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from replay_service.identity import REDACTED
 from replay_service.library.cues import Cue, Kind
@@ -37,15 +38,25 @@ class Nearest(Struct, frozen=True):
     recorded: str = ""
     sent: str = ""
 
-    def in_words(self, secrets: re.Pattern[str]) -> str:
+    def without(self, secrets: re.Pattern[str]) -> "Nearest":
+        """Call this before a text is cut: half a key would not be found."""
+        where, recorded, sent = (secrets.sub(REDACTED, text) for text in (self.where, self.recorded, self.sent))
+        return replace(self, where=where, recorded=recorded, sent=sent)
+
+    def in_words(self) -> str:
         attempt = f", attempt {self.recording.attempt}" if self.recording.attempt > 0 else ""
         turn = f", {'a side call before ' if self.cue.kind & Kind.SIDE else ''}turn {self.cue.turn}" if self.cue else ""
         name = f"Nearest recording: {self.recording.name[:200]!r}{attempt}{turn}."
         if not self.where:
             return name
-        texts = [secrets.sub(REDACTED, text) for text in (self.recorded, self.sent)]
-        then, now = (_excerpt(text, max(0, len(os.path.commonprefix(texts)) - _BEFORE)) for text in texts)  # noqa: RUF071
+        start = max(0, shared_length(self.recorded, self.sent) - _BEFORE)
+        then, now = _excerpt(self.recorded, start), _excerpt(self.sent, start)
         return f"{name} The first difference is in {self.where[:200]}:\n  recorded: {then}\n  request:  {now}"
+
+
+def shared_length(one: str, other: str) -> int:
+    """The number of characters at the start that both texts have."""
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda last: not other.startswith(one[: last + 1]))
 
 
 def _excerpt(text: str, start: int) -> str:

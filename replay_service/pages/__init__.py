@@ -1,20 +1,30 @@
-"""The templates and the style of the status page and the report."""
+"""The templates and the style of the status page, the viewer and the report."""
 
+import re
+from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
-
-from replay_service.jsontext import without_surrogates
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 # A terminal's escapes would be invisible in a page, and can be the whole difference between two outputs.
-_CONTROLS = {code: f"\\x{code:02x}" for code in range(32) if chr(code) not in "\n\r\t"}
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+_SURROGATES = re.compile(r"[\ud800-\udfff]")
+_VALUES_IN_A_PIECE = 5
 
 
 def render(template: str, **values: Any) -> str:
     """One self-contained page, in which every value is text."""
-    return without_surrogates(_environment().get_template(template).render(values).translate(_CONTROLS))
+    return "".join(pieces(template, **values))
+
+
+def pieces(template: str, **values: Any) -> Iterator[str]:
+    """The same page, a little at a time."""
+    stream = _environment().get_template(template).stream(values)
+    stream.enable_buffering(_VALUES_IN_A_PIECE)
+    for piece in stream:
+        yield _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", _SURROGATES.sub("\ufffd", piece))
 
 
 @cache

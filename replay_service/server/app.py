@@ -1,6 +1,5 @@
 """The FastAPI app: a route for each API and each page of our own."""
 
-import asyncio
 import os
 import re
 import weakref
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
-from fastapi.responses import HTMLResponse, PlainTextResponse, Response
+from fastapi.responses import PlainTextResponse, Response
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -19,11 +18,11 @@ from replay_service import jsontext
 from replay_service.dialects import DIALECTS
 from replay_service.errors import UserError
 from replay_service.pacing.scheduler import LoopClock
-from replay_service.server import status_page
 from replay_service.server.calls import CallHandler
 from replay_service.server.credentials import RequireKey
 from replay_service.server.metrics import CONTENT_TYPE
 from replay_service.server.service import Service, Worker
+from replay_service.server.viewer.routes import add_viewer
 from replay_service.settings import Settings, demo_path, flag_of
 
 _OPEN_PATHS = ("/healthz", "/readyz", "/metrics")
@@ -69,7 +68,8 @@ def app_of(worker: Worker) -> FastAPI:
     )
     handler = CallHandler(worker)
     _add_apis(app, handler)
-    _add_pages(app, worker)
+    add_viewer(app, worker.service)
+    _add_service_routes(app, worker)
     if key := worker.service.settings.api_key:
         app.add_middleware(RequireKey, key=key, open_paths=_OPEN_PATHS, refuse=handler.refuse_key)
     return app
@@ -116,13 +116,8 @@ def _add_apis(app: FastAPI, handler: CallHandler) -> None:
     app.add_exception_handler(405, wrong_method)
 
 
-def _add_pages(app: FastAPI, worker: Worker) -> None:
+def _add_service_routes(app: FastAPI, worker: Worker) -> None:
     service = worker.service
-
-    @app.get("/", summary="The status page", tags=["service"], response_class=HTMLResponse)
-    @app.head("/", include_in_schema=False)
-    async def status() -> Response:
-        return HTMLResponse(await asyncio.to_thread(status_page.render, service))
 
     @app.get("/incidents", summary="The latest misses, divergences and drift, newest first", tags=["service"])
     async def incidents() -> Response:

@@ -1,14 +1,56 @@
 """The latest misses, divergences and drift of all workers, for the status page and the fixture."""
 
 import mmap
+import re
 
 import msgspec
 
 from replay_service.jsontext import without_surrogates
+from replay_service.matching.outcome import Nearest, shared_length
 
 KEPT = 20
-_SLOT_BYTES = 8192
+_SLOT_BYTES = 32768
+_AROUND, _DIFFERING = 300, 1200  # characters kept on each side of a difference, and of the difference itself
+_LAST_WORD, _FIRST_WORD = re.compile(r"\w{0,30}\Z"), re.compile(r"\w{0,30} ?")
 _LONGEST = {"instance": 140, "run": 140, "cause": 300, "difference": 1200}  # characters: they fit a slot in any script
+
+
+class NearestExcerpt(msgspec.Struct):
+    """Where the viewer finds the nearest recording, and the words in which the request first differs from it."""
+
+    recording: str  # its id
+    turn_index: int | None
+    where: str
+    before: str  # this and `after` are in both texts
+    recorded: str
+    sent: str
+    after: str | None  # None if the difference is too long, and was cut
+
+    @classmethod
+    def of(cls, nearest: Nearest) -> "NearestExcerpt":
+        recorded, sent = nearest.recorded, nearest.sent
+        start = shared_length(recorded, sent)
+        shared_end = shared_length(recorded[start:][::-1], sent[start:][::-1])
+        before, after = recorded[:start], recorded[len(recorded) - shared_end :]
+        # Whole words are easier to read.
+        start -= _length_of(_LAST_WORD.search(before[-_AROUND:]))
+        shared_end -= _length_of(_FIRST_WORD.match(after))
+        before, after = recorded[:start], recorded[len(recorded) - shared_end :]
+        recorded, sent = (text[start : len(text) - shared_end] for text in (recorded, sent))
+        is_cut = max(len(recorded), len(sent)) > _DIFFERING
+        return cls(
+            recording=nearest.recording.id,
+            turn_index=nearest.cue.turn_index if nearest.cue else None,
+            where=without_surrogates(nearest.where[:200]),
+            before="…" * (len(before) > _AROUND) + without_surrogates(before[-_AROUND:]),
+            recorded=without_surrogates(recorded[:_DIFFERING]),
+            sent=without_surrogates(sent[:_DIFFERING]),
+            after=None if is_cut else without_surrogates(after[:_AROUND]) + "…" * (len(after) > _AROUND),
+        )
+
+
+def _length_of(found: re.Match[str] | None) -> int:
+    return len(found[0]) if found else 0
 
 
 class RecentIncident(msgspec.Struct):
@@ -20,6 +62,7 @@ class RecentIncident(msgspec.Struct):
     run: str
     cause: str
     difference: str
+    nearest: NearestExcerpt | None = None
 
 
 class Incidents:

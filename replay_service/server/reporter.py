@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from replay_service.matching.outcome import Outcome, Pin
 from replay_service.recorder.redaction import pattern_for
-from replay_service.server.incidents import Incidents, RecentIncident
+from replay_service.server.incidents import Incidents, NearestExcerpt, RecentIncident
 from replay_service.server.metrics import Metrics
 from replay_service.settings import DivergencePolicy
 
@@ -47,8 +47,7 @@ class Reporter:
             event, reasons, cause = "drift", ",".join(outcome.drift), _DRIFT_CAUSES[outcome.drift[0]]
         else:
             return ""
-        nearest = await asyncio.to_thread(outcome.nearest)
-        difference = nearest.in_words(pattern_for(secrets())) if nearest else ""
+        difference, nearest = await asyncio.to_thread(_explain, outcome, secrets())
         self._incidents.add(
             RecentIncident(
                 time=time.time(),
@@ -59,6 +58,7 @@ class Reporter:
                 run=pin.run or "",
                 cause=cause,
                 difference=difference,
+                nearest=nearest,
             )
         )
         return f"replay {event} ({reasons}) for {outcome.key!r} at turn {outcome.turn}: {cause}\n{difference}".strip()
@@ -67,3 +67,11 @@ class Reporter:
     def _log(event: str, reason: str, cause: str, outcome: Outcome, pin: Pin, action: DivergencePolicy) -> None:
         fields = {"reason": reason, "instance": outcome.key, "turn": outcome.turn, "run": pin.run}
         log.warning(event, extra={"fields": {**fields, "action": action, "cause": cause}})
+
+
+def _explain(outcome: Outcome, secrets: list[str]) -> tuple[str, NearestExcerpt | None]:
+    """The first difference in words, and for the viewer."""
+    if (nearest := outcome.nearest()) is None:
+        return "", None
+    nearest = nearest.without(pattern_for(secrets))
+    return nearest.in_words(), NearestExcerpt.of(nearest)

@@ -1,18 +1,17 @@
-"""The page at `GET /`."""
+"""What the page at `GET /` says about the service. The viewer adds the list of tasks."""
 
 import time
+from typing import Any
 
-from replay_service import pages
 from replay_service.pacing.script import Pace
 from replay_service.server.metrics import OUTCOMES
 from replay_service.server.service import Service
 from replay_service.settings import Settings
 
-_MOST_LISTED = 100  # the page is rendered between other replies' tokens
 
-
-def render(service: Service) -> str:
-    metrics, entries = service.metrics, service.library.entries if service.library else []
+def status_of(service: Service) -> dict[str, Any]:
+    """Values for `status.html`."""
+    metrics = service.metrics
     requests = metrics.counts("requests")
     outcomes = {name: sum(count for (_, outcome), count in requests.items() if outcome == name) for name in OUTCOMES}
     misses, divergences, drift = (
@@ -20,11 +19,12 @@ def render(service: Service) -> str:
         for name in ("misses", "divergences", "drift")
     )
     lost = {"the journal": "journal_dropped", "the recording": "record_failures"}
-    return pages.render(
-        "status.html",
-        headline=_headline(service),
-        problems=[f"Calls missing from {file}: {n}." for file, name in lost.items() if (n := metrics.counts(name)[()])],
-        tiles=[
+    return {
+        "headline": _headline(service),
+        "problems": [
+            f"Calls missing from {file}: {n}." for file, name in lost.items() if (n := metrics.counts(name)[()])
+        ],
+        "tiles": [
             ("calls", sum(outcomes.values()), ""),
             ("misses", sum(misses.values()), "bad"),
             ("divergences", sum(divergences.values()), "warn"),
@@ -32,15 +32,15 @@ def render(service: Service) -> str:
             ("replies under way", int(metrics.total("active_streams")), ""),
             ("tokens served", metrics.counts("tokens")[()], ""),
         ],
-        incidents=[(time.strftime("%b\xa0%d\xa0%H:%M:%S", time.gmtime(i.time)), i) for i in service.incidents.latest()],
-        outcomes=outcomes,
-        misses=misses,
-        divergences=divergences,
-        drift=drift,
-        settings=_settings_in_words(service.settings),
-        entries=entries[:_MOST_LISTED],
-        unlisted=max(0, len(entries) - _MOST_LISTED),
-    )
+        "incidents": [
+            (time.strftime("%b\xa0%d\xa0%H:%M:%S", time.gmtime(i.time)), i) for i in service.incidents.latest()
+        ],
+        "outcomes": outcomes,
+        "misses": misses,
+        "divergences": divergences,
+        "drift": drift,
+        "settings": _settings_in_words(service.settings),
+    }
 
 
 def _headline(service: Service) -> str:

@@ -1,17 +1,44 @@
 """Each page is checked as it is sent, and with `-m browser` as Chromium holds it after loading."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from types import SimpleNamespace
+from urllib.parse import urljoin
 
 import pytest
-from support import history, result, serving, task, trajectory, turn, user
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from support import BASH, chat_body, history, result, serving, store, task, trajectory, turn, user
 from sweeping import Workplace, cli
 from toy_agent import HOSTILE
 
+from replay_service import create_app
+from replay_service.library.index import Library
+from replay_service.server.incidents import KEPT
+from replay_service.server.viewer import effort
+from replay_service.trajectory import (
+    OTHER_API,
+    Attachment,
+    Kept,
+    Message,
+    Opaque,
+    Reasoning,
+    Text,
+    Timing,
+    ToolCall,
+    Trajectory,
+    Turn,
+    Usage,
+    Wire,
+)
+
 SHOWN = HOSTILE.replace("\x1b", r"\x1b")
 HOSTILE_ID = "\"><b id='injected'>é"
+_OUR_OWN = re.compile(r"data:,$|metrics$|\./[?#]|recording(?:-turn|-text)?(?:\?|$)")
 _QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 
 
@@ -23,7 +50,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.elements.append(element := {"tag": tag, "text": "", **dict(attributes)})
-        self._open += [] if tag in ("meta", "link") else [element]
+        self._open += [] if tag in ("meta", "link", "input") else [element]
 
     def handle_endtag(self, tag):
         self._open.pop()
@@ -38,7 +65,11 @@ class Page(HTMLParser):
     def assert_inert(self):
         assert not self.texts("id", "injected")
         assert not self.texts("tag", "script")
-        assert {e.get("src") or e.get("href") for e in self.elements} <= {None, "data:,", "metrics"}
+        addresses = {e[name] for e in self.elements for name in ("src", "href", "action") if name in e}
+        assert [address for address in addresses if not _OUR_OWN.match(address)] == []
+
+    def link(self, text):
+        return next(e["href"] for e in self.elements if e["tag"] == "a" and text in e["text"])
 
 
 @pytest.fixture(params=["as sent", pytest.param("in Chromium", marks=pytest.mark.browser)])
@@ -97,3 +128,214 @@ def test_the_status_page_of_a_recorder_hides_its_upstream(serve, tmp_path):
         html = recorder.http.get("/").text
     assert Page(html).texts("tag", "h1") == ["Recording: 0 trajectories so far"]
     assert str(upstream.port) not in Page(html).texts("tag", "main")[0]
+    assert "replay-service serve" in Page(html).texts("id", "loaded")[0]
+
+
+class Browser:
+    """Follows links as a browser does, in an app that is mounted under a prefix."""
+
+    def __init__(self, path, **options):
+        outer = FastAPI()
+        outer.mount("/under/here", create_app(path, **options))
+        self.client, self.url = TestClient(outer), "/under/here/"
+        self.open("./")
+
+    def open(self, address, status=200):
+        self.url = urljoin(self.url, address)
+        response = self.client.get(self.url)
+        assert response.status_code == status
+        self.html, self.page = response.text, Page(response.text)
+        self.page.assert_inert()
+        return self.page
+
+    def click(self, text):
+        return self.open(self.page.link(text))
+
+    def ask(self, *messages):
+        return self.client.post("/under/here/v1/chat/completions", json=chat_body(messages))
+
+    def titles(self):
+        return [text.split("\n")[0] for text in self.page.texts("class", "text task")]
+
+
+@pytest.fixture
+def browse(tmp_path, monkeypatch):
+    monkeypatch.setattr(effort, "_REST_SECONDS", 0)
+    return lambda *trajectories, **options: Browser(store(tmp_path / "store.jsonl", *trajectories), **options)
+
+
+def test_a_turn_shows_all_that_it_holds_as_text(serve, load):
+    parts = Reasoning(f"think {HOSTILE}"), Opaque("responses", {"type": HOSTILE_ID, "query": "tides"}), Text(HOSTILE)
+    call = ToolCall("c0", HOSTILE_ID, json.dumps({"command": f"make\n{HOSTILE}"}))
+    prompt = Message("user", f"Look {HOSTILE}\ud800", attachments=(Attachment("image", '{"url":"cat.png"}'),))
+    refused = Wire("chat", 429, body={"error": "slow down"})
+    turns = (
+        Turn(
+            (*parts, call),
+            "length",
+            Usage(1200, 30, cached_tokens=1000),
+            inputs=(Message("system", "Be brief."), prompt),
+            timing=Timing(started=86400, first_token=0.25, duration=1.5),
+            tools=(BASH,),
+            response_id="resp_7",
+        ),
+        Turn((Text("Summed up."),), inputs=(result("c0", HOSTILE, exit_code=2),)),
+        Turn((), inputs=(Kept(0, 5),), rewrites=True, side=True, unread=True, wire=refused),
+        Turn(
+            (),
+            inputs=(user("POST /embeddings"),),
+            rewrites=True,
+            side=True,
+            unread=True,
+            wire=Wire(OTHER_API, text="[0.5]"),
+        ),
+        Turn((Text("Done."),), inputs=(Kept(0, 1), user("So far: nothing.")), rewrites=True),
+    )
+    served = serve(Trajectory(turns, model=HOSTILE_ID, trailing=(user("Thanks."),)), api_key="open-sesame")
+    key = {"x-api-key": "open-sesame"}
+    address = Page(served.http.get("/", headers=key).text).link("Look")
+    page = load(
+        f"http://user:open-sesame@127.0.0.1:{served.port}/{address}", served.http.get(address, headers=key).text
+    )
+    page.assert_inert()
+    assert page.texts("tag", "h3") == [
+        "Turn 0",
+        "Turn 1",
+        "Call without a reply, before turn 2",
+        "Call on another route, before turn 2",
+        "Turn 2",
+    ]
+    tools, *texts = page.texts("tag", "pre")
+    assert json.loads(tools) == [BASH]
+    assert texts == [
+        "Be brief.",
+        f'Look {SHOWN}\ufffd\n[image] {{"url":"cat.png"}}',
+        f"think {SHOWN}",
+        json.dumps(parts[1].item, indent=2, ensure_ascii=False),
+        SHOWN,
+        f"command:\nmake\n{SHOWN}",
+        SHOWN,
+        "Summed up.",
+        '{\n  "error": "slow down"\n}',
+        "POST /embeddings",
+        "[0.5]",
+        "So far: nothing.",
+        "Done.",
+        "Thanks.",
+    ]
+    first = page.texts("id", "index-0")[0]
+    assert "length · 1,200 in (1,000 cached) · 30 out · first token 0.25 s · took 1.50 s · 1970-01-02 00:00:00" in first
+    assert "exit 2" in first
+    assert "Messages kept: 1. New: 1." in page.texts("id", "index-4")[0]
+    fields = Page(served.http.get(page.link("all fields"), headers=key).text)
+    assert json.loads(fields.texts("id", "text")[0])["response_id"] == "resp_7"
+    for path in (address, page.link("all fields"), address.replace("recording", "recording-turn")):
+        assert served.http.get(path).status_code == 401
+
+
+def test_tasks_are_listed_by_their_own_words_and_searched_in_full(browse):
+    template = "Please solve the issue below, and mind the style of the code around it. " * 3
+    texts = [f"{template}Case {n} {'filler ' * 50}{'Odd & Ünique' if n % 2 else 'even'}" for n in range(120)]
+    browser = browse(*(trajectory(user(text), turn("ok")) for text in texts))
+    assert "sha1:" not in browser.page.texts("id", "loaded")[0]
+    assert [title.partition(" filler")[0] for title in browser.titles()] == [
+        f"Please solve the issue below,… {n}" for n in range(50)
+    ]
+    assert browser.open("./?q=ÜNIQUE+%26+odd").texts("tag", "h2")[1] == "60 tasks found"
+    browser.click("→")
+    assert [int(title.split()[5]) for title in browser.titles()] == list(range(101, 120, 2))
+    assert "No task" in browser.open("./?q=%22%3E%3Cb+id%3Dinjected%3E").texts("id", "loaded")[0]
+
+
+def test_only_the_recording_that_is_opened_gets_indexed(tmp_path, monkeypatch):
+    rows = [{"key": f"row-{n}", "turns": [{"content": f"reply {n}"}]} for n in range(3)]
+    (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    indexed, index = set(), Library._indexed
+    monkeypatch.setattr(Library, "_indexed", lambda self, entry: indexed.add(entry.name) or index(self, entry))
+    browser = Browser(path)
+    browser.open("./?q=row")
+    assert browser.titles() == ["row-0", "row-1", "row-2"]
+    assert browser.click("row-1").texts("tag", "pre") == ["reply 1"]
+    assert indexed == {"row-1"}
+
+
+def test_a_long_run_is_paged_and_loses_no_turn(browse):
+    browser = browse(task("a", turns=45))
+    texts = browser.click("Fix it").texts("tag", "pre")
+    for _ in range(2):
+        texts += browser.click("→").texts("tag", "pre")
+    steps = [text for n in range(44) for text in (f"a step {n}", "command: ls", "returncode: 0\nok")]
+    assert texts == ["# Task: a\nFix it.", *steps, "a done"]
+    address = browser.url.partition("&")[0]
+    for query, first in {"turn=33": 33, "turn=999": 44, "start=999": 40, "start=-5": 0}.items():
+        assert browser.open(f"{address}&{query}").texts("tag", "h3")[0] == f"Turn {first}"
+    text = address.replace("recording", "recording-text")
+    for wrong in ("recording?id=none", f"{text}&index=45", f"{text}&index=-1", f"{text}&block=9"):
+        browser.open(wrong, 404)
+
+
+def test_a_huge_turn_makes_a_small_page_from_which_all_is_reached(browse):
+    long = "".join(f"{n:09}|" for n in range(15_000))
+    browser = browse(trajectory(*(user(f"note {n}") for n in range(120)), turn(long)))
+    recording = browser.page.link("note 0")
+    browser.open(recording)
+    assert len(browser.html) < 30_000
+    notes = browser.click("105 more").texts("tag", "pre") + browser.click("→").texts("tag", "pre")
+    assert notes[:-1] == [f"note {n}" for n in range(120)]
+    pieces = browser.click("all 150,000").texts("id", "text") + browser.click("→").texts("id", "text")
+    assert "".join(pieces) == long
+
+
+def test_attempts_and_sub_agents_are_linked(browse):
+    helper = trajectory(user("List the files."), turn("two files"), session="child", parent_session="second")
+    browser = browse(task("a", tag="x"), task("a", tag="y", session="second"), helper)
+    assert not browser.click("Fix it").texts("id", "relatives")
+    [second] = [e["href"] for e in browser.page.elements if e["tag"] == "a" and e["text"] == "1"]
+    assert "ay done" in browser.open(second).texts("tag", "pre")
+    assert "two files" in browser.click("List the files.").texts("tag", "pre")
+    assert "ay done" in browser.click("The main run").texts("tag", "pre")
+
+
+@pytest.mark.parametrize("filler", ["", " ".join(f"w{n}" for n in range(900))])
+def test_a_miss_links_to_the_nearest_recording_with_the_difference_marked(browse, filler):
+    text = f"{filler} Paint the {{}} fence before the {{}} comes. {filler}"
+    browser = browse(task("other"), trajectory(user(text.format("red", "rain")), turn("Painted.")))
+    assert browser.ask(user(text.format("dark <b>", "snow"))).headers["x-replay-outcome"] == "miss"
+    browser.open("./")
+    page = browser.click("nearest recording")
+    assert (page.texts("tag", "del"), page.texts("tag", "ins")) == (["red", "rain"], ["dark <b>", "snow"])
+    assert "Painted." in page.texts("class", "card turn nearest")[0]
+    for _ in range(KEPT):
+        browser.ask(user("Hello"))
+    assert "no longer kept" in browser.open(browser.url).texts("id", "difference")[0]
+
+
+def test_a_divergence_opens_at_its_turn(browse):
+    browser = browse(recorded := task("a", turns=30))
+    browser.ask(*history(recorded, 25)[:-1], result("call_a_24", "returncode: 1\nok"))
+    browser.open("./")
+    page = browser.click("nearest recording")
+    assert (page.texts("tag", "del"), page.texts("tag", "ins")) == (["0"], ["1"])
+    assert page.texts("tag", "h3")[2:4] == ["Turn 24", "Turn 25"]
+
+
+def test_no_cut_leaves_part_of_a_key(serve):
+    ours, callers = "sk-" + "Q7" * 20, "sk-" + "Z9" * 20
+    served = serve(trajectory(user(f"Use {ours} " * 200), turn(f"{ours} " * 400)), api_key=ours)
+    headers = {"x-api-key": ours, "x-other-token": callers}
+    served.chat([user(f"Use {ours} " * 100 + f"{callers} " * 200)], headers=headers)
+    status = served.http.get("/", headers=headers).text
+    recording = served.http.get(Page(status).link("nearest recording"), headers=headers).text
+    fields = served.http.get(Page(recording).link("all fields"), headers=headers).text
+    assert Page(recording).texts("tag", "del")
+    assert not re.search("Q7|Z9|sk-", status + recording + fields + served.http.get("/incidents", headers=headers).text)
+
+
+def test_a_page_rests_after_each_millisecond_of_work(monkeypatch):
+    worked, rests = [0], []
+    monkeypatch.setattr(effort, "_shift", effort._Shift())
+    clock = SimpleNamespace(thread_time=lambda: worked[0] * 0.0004, sleep=lambda _: rests.append(worked[0]))
+    monkeypatch.setattr(effort, "time", clock)
+    for _ in effort.with_rests(range(9)):
+        worked[0] += 1
+    assert rests == [1, 4, 7]

@@ -1,0 +1,135 @@
+"""The values for the pages of one recording: some of its turns, one turn, and one long text."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from replay_service.library.cues import CueIndex
+from replay_service.library.entries import Entry
+from replay_service.server.incidents import RecentIncident
+from replay_service.server.viewer import blocks
+from replay_service.server.viewer.blocks import Block
+from replay_service.server.viewer.effort import with_rests
+from replay_service.server.viewer.marking import marked
+from replay_service.server.viewer.paging import Pager
+from replay_service.server.viewer.tasks import TaskCatalogue
+from replay_service.server.viewer.turns import RecordingReader, TurnView
+
+# These bound the work for a page, whatever the recording holds.
+_TURNS_ON_A_PAGE = 20
+_BLOCKS_OF_A_TURN, _BLOCKS_ON_A_PAGE = 16, 100
+_CHARACTERS_OF_A_BLOCK, _CHARACTERS_ON_A_PAGE = 3000, 100_000
+_RELATIVES_ON_EACH_SIDE = 16
+_PREVIEW_CHARACTERS = 160
+_OPEN_UP_TO = {"user": 24, "assistant": 60, "call": 8, "error": 24}  # lines. Other blocks start folded
+_LINE_CHARACTERS = 110
+
+
+class NotLoaded(Exception):
+    """An address names something that is not there."""
+
+
+class ShownBlock(NamedTuple):
+    position: int
+    block: Block  # with the start of its text
+    length: int  # of the whole text
+    preview: str
+    is_open: bool
+
+
+class ShownTurn(NamedTuple):
+    view: TurnView
+    blocks: list[ShownBlock]
+
+
+class RecordingPages:
+    def __init__(self, index: CueIndex, entry: Entry, tasks: TaskCatalogue, without_keys: Callable[[str], str]) -> None:
+        self._reader, self._entry = RecordingReader(index, entry), entry
+        self._tasks, self._without_keys = tasks, without_keys
+
+    def turns(self, start: int, turn: int | None, incident: RecentIncident | None) -> dict[str, Any]:
+        """From `start`, from the main turn with a number, or from the place of an incident."""
+        reader, nearest = self._reader, incident.nearest if incident else None
+        if turn is not None:
+            start = reader.index_of_turn(turn)
+        elif nearest and nearest.turn_index:
+            start = nearest.turn_index - 1  # that turn shows the results which the request held
+        pager = Pager(wanted=start, size=_TURNS_ON_A_PAGE, total=reader.length, label=lambda n: reader.cue(n).turn)
+        views = (TurnView(reader, turn_index) for turn_index in with_rests(pager.shown))
+        return self._heading() | {
+            "turns": [self._shown(view, _ends_of(range(len(view)))) for view in views],
+            "paging": pager,
+            "incident": incident,
+            "stretches": marked(nearest) if nearest else [],
+        }
+
+    def turn(self, turn_index: int, start: int) -> dict[str, Any]:
+        view = self._view(turn_index)
+        pager = Pager(wanted=start, size=_BLOCKS_ON_A_PAGE, total=len(view))
+        return self._heading() | {"turn": self._shown(view, pager.shown), "paging": pager}
+
+    def text(self, turn_index: int, position: int | None, start: int) -> dict[str, Any]:
+        """That of one block, or with no position all fields of the turn."""
+        view = self._view(turn_index)
+        if position is not None and not 0 <= position < len(view):
+            raise NotLoaded("The turn has no such text.")
+        block = blocks.of_whole_turn(view.turn) if position is None else view.block(position)
+        text = self._without_keys(block.text)
+        pager = Pager(wanted=start, size=_CHARACTERS_ON_A_PAGE, total=len(text))
+        block = block._replace(text=text[pager.start : pager.stop], note=self._short_note(block))
+        return self._heading() | {"view": view, "position": position, "block": block, "paging": pager}
+
+    def _view(self, turn_index: int) -> TurnView:
+        if not 0 <= turn_index < self._reader.length:
+            raise NotLoaded("The recording has no such turn.")
+        return TurnView(self._reader, turn_index)
+
+    def _shown(self, view: TurnView, positions: Iterable[int]) -> ShownTurn:
+        return ShownTurn(view, [self._cut(view.block(position), position) for position in with_rests(positions)])
+
+    def _cut(self, block: Block, position: int) -> ShownBlock:
+        whole = self._without_keys(block.text)
+        text = whole[:_CHARACTERS_OF_A_BLOCK]
+        lines = text.count("\n") + 1 + len(text) // _LINE_CHARACTERS
+        has_failed = block.status is not None and not block.status.ok
+        return ShownBlock(
+            position=position,
+            block=block._replace(text=text, note=self._short_note(block)),
+            length=len(whole),
+            preview=" ".join(text[: 2 * _PREVIEW_CHARACTERS].split())[:_PREVIEW_CHARACTERS],
+            is_open=lines <= _OPEN_UP_TO.get("error" if has_failed else block.kind, 0),
+        )
+
+    def _short_note(self, block: Block) -> str:
+        note = self._without_keys(block.note)
+        return note[:_PREVIEW_CHARACTERS] + "…" * (len(note) > _PREVIEW_CHARACTERS)
+
+    def _heading(self) -> dict[str, Any]:
+        entry, of_task = self._entry, self._tasks.recordings_of(self._entry.name)
+        attempts = [other for other in of_task if other.is_attempt]
+        parent = next((other for other in attempts if other.attempt == entry.attempt), None)
+        # An attempt's sub-agents, and whatever belongs to no attempt that is loaded.
+        numbers = {other.attempt for other in attempts} - {entry.attempt}
+        others = [other for other in of_task if not other.is_attempt and other.attempt not in numbers]
+        return {
+            "entry": entry,
+            "title": self._tasks.title_of(entry),
+            "side_calls": self._reader.length - entry.turns,
+            "parent": parent,
+            "attempt_count": len(attempts),
+            "attempts": _around(attempts, parent),
+            "other_count": len(others),
+            "others": [(other, self._tasks.title_of(other)) for other in with_rests(_around(others, entry))],
+        }
+
+
+def _ends_of(positions: range) -> Sequence[int]:
+    """Of a turn with very many blocks, the first and the last."""
+    half = _BLOCKS_OF_A_TURN // 2
+    return positions if len(positions) <= _BLOCKS_OF_A_TURN else [*positions[:half], *positions[-half:]]
+
+
+def _around(entries: list[Entry], current: Entry | None) -> list[Entry]:
+    """The neighbours of `current`, through which all others can be reached."""
+    place = next((n for n, entry in enumerate(entries) if entry is current), 0)
+    start = max(0, place - _RELATIVES_ON_EACH_SIDE)
+    return entries[start : start + 2 * _RELATIVES_ON_EACH_SIDE + 1]

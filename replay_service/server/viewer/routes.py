@@ -1,0 +1,89 @@
+"""The viewer's routes. They lie beside `/` and link to each other relatively, so they work under any prefix."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.responses import HTMLResponse, Response
+
+from replay_service import pages
+from replay_service.identity import REDACTED
+from replay_service.recorder.secrets import configured_secrets, secrets_of
+from replay_service.server.service import Service
+from replay_service.server.status_page import status_of
+from replay_service.server.viewer.effort import with_rests
+from replay_service.server.viewer.recording_pages import NotLoaded, RecordingPages
+from replay_service.server.viewer.tasks import TaskCatalogue
+
+_PAGES_AT_ONCE = 2  # so that a long search does not hold up every other page
+_HEADERS = {"cache-control": "no-store", "referrer-policy": "no-referrer"}
+
+
+class _Renderer:
+    """Has threads of its own: pages never take those on which replies are prepared."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_PAGES_AT_ONCE, "page")
+
+    async def page(self, template: str, values: Callable[[], dict[str, Any]]) -> Response:
+        def render() -> Response:
+            try:
+                pieces, status = pages.pieces(template, **values()), 200
+            except NotLoaded as error:
+                pieces, status = pages.pieces("missing.html", message=str(error)), 404
+            return HTMLResponse(b"".join(piece.encode() for piece in with_rests(pieces)), status, _HEADERS)
+
+        return await asyncio.get_running_loop().run_in_executor(self._threads, render)
+
+
+def add_viewer(app: FastAPI, service: Service) -> None:
+    library, renderer, without_keys = service.library, _Renderer(), _key_remover(service)
+    tasks = TaskCatalogue(library, without_keys) if library else None
+
+    @app.get("/", summary="The status page, with the tasks", tags=["service"], response_class=HTMLResponse)
+    @app.head("/", include_in_schema=False)
+    async def status(q: str = "", start: int = 0) -> Response:
+        return await renderer.page(
+            "status.html", lambda: status_of(service) | {"tasks": tasks and tasks.listing(q, start)}
+        )
+
+    if not (library and tasks):
+        return  # a recorder relays the other paths, as it does any
+
+    def recording_with(recording_id: str) -> RecordingPages:
+        if (entry := library.with_id(recording_id)) is None:
+            raise NotLoaded("No recording with this id is loaded. An id changes when its recording does.")
+        return RecordingPages(library.cues, entry, tasks, without_keys)
+
+    @app.get("/recording", include_in_schema=False)
+    async def recording(
+        id: str = "", start: int = 0, turn: int | None = None, incident: float | None = None
+    ) -> Response:
+        def values() -> dict[str, Any]:
+            latest = service.incidents.latest() if incident else []
+            found = next((i for i in latest if i.time == incident and i.nearest and i.nearest.recording == id), None)
+            return recording_with(id).turns(start, turn, found) | {"is_forgotten": incident and not found}
+
+        return await renderer.page("recording.html", values)
+
+    @app.get("/recording-turn", include_in_schema=False)
+    async def one_turn(id: str = "", index: int = 0, start: int = 0) -> Response:
+        return await renderer.page("turn.html", lambda: recording_with(id).turn(index, start))
+
+    @app.get("/recording-text", include_in_schema=False)
+    async def one_text(id: str = "", index: int = 0, block: int | None = None, start: int = 0) -> Response:
+        return await renderer.page("text.html", lambda: recording_with(id).text(index, block, start))
+
+
+def _key_remover(service: Service) -> Callable[[str], str]:
+    """A log can hold our own keys, where a tool printed them."""
+    keys = sorted(secrets_of({}, b"", configured_secrets(service.settings)), key=len, reverse=True)
+
+    def without_keys(text: str) -> str:
+        for key in keys:
+            text = text.replace(key, REDACTED)
+        return text
+
+    return without_keys
