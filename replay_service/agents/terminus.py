@@ -16,6 +16,8 @@ SUMMARISER = "terminus-2-summarization"
 _COMMAND, _DONE = "bash_command", "mark_task_complete"
 _PROSE = re.compile(r"(?:Analysis: (.*?))?(?:(?:\A|\n)Plan: (.*))?", re.DOTALL)
 _EPISODE = re.compile(r"call_(\d+)_")
+_JSON_KEYSTROKES = re.compile(r'"keystrokes"\s*:\s*("(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*")')
+_XML_KEYSTROKES = re.compile(r"<keystrokes[^>]*>(.*?)</keystrokes>", re.DOTALL)
 _REFUSED = "Previous response had parsing errors"
 
 
@@ -76,6 +78,11 @@ def _xml(analysis: str, plan: str, commands: Sequence[dict[str, Any]], done: boo
     )
 
 
+def _command_in(reply: str) -> str:
+    keystrokes = [json.loads(text, strict=False) for text in _JSON_KEYSTROKES.findall(reply)]
+    return "".join(keystrokes or _XML_KEYSTROKES.findall(reply)).strip() or "(no keystrokes)"
+
+
 def _closing_turn(last: Turn) -> Turn:
     """It takes an empty reply for a mistake, and asks again without end."""
     parser = "xml" if "<response>" in last.text else "json"
@@ -91,6 +98,7 @@ PROFILE = Profile(
     output_starts=("New Terminal Output:", "Current Terminal Screen:", "Current terminal state:"),
     quoted_output=(r"\*\*Current Terminal Screen:\*\*[\s\S]*",),
     task_templates=(r"You are an AI assistant.*?\nTask Description:\n(.*)\nCurrent terminal state:",),
+    command_in=_command_in,
     closing_turn=_closing_turn,
     side_call_phrases=("hand off your work", "picking up work from a previous", "the next agent has a few questions"),
 )

@@ -23,6 +23,7 @@ app.command("sweep", cls=sweep.TakesCommand, short_help="Run an agent on every t
     sweep.sweep
 )
 app.command("report", short_help="Show the figures of a sweep or a journal.")(reporting.report)
+app.command("compare", short_help="Show what differs between two sweeps, or a sweep and recordings.")(reporting.compare)
 app.command("rescore")(reporting.rescore)
 app.command("bench", short_help="Time an endpoint with recorded agents' requests.")(bench.bench)
 

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from replay_service.cli.printing import console, counted, printable
 from replay_service.experiments.calls import is_divergence, is_miss
-from replay_service.experiments.sweep_folder import Trial
+from replay_service.experiments.sweep_folder import Planned, Trial
 
 
 class SweepProgress:
@@ -31,11 +31,14 @@ class SweepProgress:
             earlier = f", {kept.total()} finished earlier" if kept else ""
             self._print(f"concurrency {concurrency}: {counted(total, 'trial')}{earlier}")
 
-    def trial_ended(self, trial: Trial) -> None:
+    def trial_ended(self, trial: Trial, planned: Planned) -> None:
         self._statuses[trial.status] += 1
         misses, divergences = sum(map(is_miss, trial.calls)), sum(map(is_divergence, trial.calls))
         details = [
             trial.error,
+            trial.reward is not None
+            and planned.recorded_reward not in (None, trial.reward)
+            and f"reward {trial.reward:g} where {planned.recorded_reward:g} was recorded",
             trial.exit_code and f"exit {trial.exit_code}",
             trial.verify_exit_code and f"verifier exit {trial.verify_exit_code}",
             misses and counted(misses, "miss", "misses"),

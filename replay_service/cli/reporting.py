@@ -1,52 +1,79 @@
-"""`report` and `rescore`."""
+"""`report`, `compare` and `rescore`."""
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast, get_args
 
 import typer
 
 from replay_service.cli.printing import counted, printable
+from replay_service.cli.tables import print_comparison, print_report, print_table
 from replay_service.errors import UserError
 
 if TYPE_CHECKING:
     from replay_service.experiments.report.figures import Report
     from replay_service.experiments.sweep_folder import Condition
 
-_MOST_LISTED = 10
-_LONGEST_COMMAND = 200
 
 FailOn = Annotated[
     list[str] | None,
     typer.Option(
-        "--fail-on", metavar="WHAT,...", help="Exit with 1 on a miss, divergence, drop (in accuracy) or failure."
+        "--fail-on",
+        metavar="WHAT,...",
+        help="Exit with 1 on: changed (from the recorded verdict), miss, divergence, drop (in accuracy), failure.",
     ),
 ]
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+AsHtml = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write one self-contained page.")]
 
 
 def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder, or that of --journal.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    html: Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Write one self-contained page.")] = None,
+    as_json: AsJson = False,
+    html: AsHtml = None,
     fail_on: FailOn = None,
 ) -> None:
     """Show the figures of a sweep or a journal, and where each trial first went wrong."""
     from replay_service.experiments.report import page
     from replay_service.experiments.report.figures import report_of
-    from replay_service.files.atomic import write_whole
 
     failing, found = conditions(fail_on), report_of(folder)
     if html:
-        if html.suffix in (".json", ".jsonl") or (html.exists() and not html.is_file()):
-            raise UserError(f"--html would replace {html}: name a file such as report.html")
-        write_whole(html.resolve(), [page.render(found).encode()])
-        print(f"Wrote {printable(str(html))}.", file=sys.stderr)
+        _write_page(html, page.render(found))
     if as_json:
         sys.stdout.buffer.write(found.encode())
     elif not html:
         print_report(found)
     exit_on_failures(found, failing)
+
+
+def compare(
+    first: Annotated[Path, typer.Argument(metavar="A", help="A sweep's folder, or recordings in any format.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
+    as_json: AsJson = False,
+    html: AsHtml = None,
+) -> None:
+    """Show which verdicts differ between A and B and why, and which commands got slower or faster."""
+    from replay_service.experiments.compare import comparison, words
+
+    found = comparison.compare(first, second)
+    if html:
+        _write_page(html, words.page(found))
+    if as_json:
+        sys.stdout.buffer.write(found.encode())
+    elif not html:
+        print_comparison(found)
+
+
+def _write_page(path: Path, page: str) -> None:
+    from replay_service.files.atomic import write_whole
+
+    if path.suffix in (".json", ".jsonl") or (path.exists() and not path.is_file()):
+        raise UserError(f"--html would replace {path}: name a file such as report.html")
+    write_whole(path.resolve(), [page.encode()])
+    print(f"Wrote {printable(str(path))}.", file=sys.stderr)
 
 
 def rescore(
@@ -74,7 +101,7 @@ def rescore(
         [_cell(value) for value in (r.scorer, r.name, r.concurrency, r.trials, r.mean, r.repeat_stdev, r.errors)]
         for r in summary.scores
     ]
-    _print_table(["SCORER", "NAME", "CONCURRENCY", "TRIALS", "MEAN", "REPEAT STDEV", "ERRORS"], rows, text_columns=2)
+    print_table(["SCORER", "NAME", "CONCURRENCY", "TRIALS", "MEAN", "REPEAT STDEV", "ERRORS"], rows, text_columns=2)
     if summary.first_error:
         warn(f"failed calls are in no mean. The first: {summary.first_error}")
     copied = f", {summary.errored_trials} of them errored and not scored" if summary.errored_trials else ""
@@ -90,15 +117,6 @@ def conditions(texts: list[str] | None) -> list["Condition"]:
     return cast(list[Condition], names)
 
 
-def print_report(found: "Report") -> None:
-    from replay_service.experiments.report import findings
-
-    _print_table(findings.COLUMNS, [findings.cells(level) for level in found.levels])
-    print(f"\n{findings.headline(found)}")
-    for line in [*_trial_lists(found), *(["", "Notes:"] if found.notes else []), *(f"  {n}" for n in found.notes)]:
-        print(printable(line))
-
-
 def exit_on_failures(found: "Report", failing: Collection["Condition"]) -> None:
     from replay_service.experiments.report import findings
 
@@ -108,39 +126,5 @@ def exit_on_failures(found: "Report", failing: Collection["Condition"]) -> None:
         raise typer.Exit(1)
 
 
-def _trial_lists(found: "Report") -> Iterator[str]:
-    from replay_service.experiments.report.findings import name_of, turn_of, verdict_of
-
-    titles = "First divergences", "First misses", "Stopped short", "Failed", "Errored"
-    lists: dict[str, list[str]] = {title: [] for title in titles}
-    for trial in found.trials:
-        name = f"  at {trial.concurrency}, {name_of(trial)}"
-        for title, incident in ("First divergences", trial.first_divergence), ("First misses", trial.first_miss):
-            if incident:
-                command = incident.command or ""
-                command = command[:_LONGEST_COMMAND] + "…" * (len(command) > _LONGEST_COMMAND)
-                lists[title].append(f"{name}, {turn_of(incident)}: {incident.cause}{command and ': '}{command}")
-        log = f"; see {trial.log}" if trial.log else ""
-        if trial.status == "failed":
-            lists["Failed"].append(f"{name}: {verdict_of(trial)}{log}")
-        if trial.error:
-            lists["Errored"].append(f"{name}: {trial.error}{log}")
-        elif trial.stopped_short:
-            lists["Stopped short"].append(f"{name}: {trial.turns} of {trial.recorded_turns} turns")
-    for title, lines in lists.items():
-        if lines:
-            yield from ["", f"{title}:", *lines[:_MOST_LISTED]]
-        if more := lines[_MOST_LISTED:]:
-            yield f"  and {len(more)} more, in --json and --html"
-
-
 def _cell(value: object) -> str:
     return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else printable(str(value))
-
-
-def _print_table(columns: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 0) -> None:
-    """Not Rich's, which cuts figures short on a narrow terminal."""
-    widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
-    for row in [columns, *rows]:
-        cells = enumerate(zip(row, widths, strict=True))
-        print("  ".join(cell.ljust(width) if n < text_columns else cell.rjust(width) for n, (cell, width) in cells))

@@ -1,8 +1,10 @@
 """`sweep`."""
 
 import math
+import os
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,11 +15,14 @@ from typer.core import TyperCommand
 from replay_service.cli import reporting
 from replay_service.cli.options import with_options
 from replay_service.cli.printing import printable
+from replay_service.cli.tables import print_report
 from replay_service.errors import UserError
-from replay_service.settings import Settings, as_arguments
+from replay_service.settings import OPTIONS, Settings, as_arguments
 
 _COMMAND = "replay_service.command"
 _INTERRUPTED = 130
+_HARBOR = "harbor"  # its profile, and its program
+_UPSTREAM = ("upstream", "upstream_api_key", "upstream_proxy")
 _KEPT_BY_NAME = ("task", "exclude_task", "task_pattern", "include_errored")  # a sweep's file has fields for these
 
 
@@ -43,9 +48,12 @@ def sweep(
     ] = None,
     levels: Annotated[str, _own("--concurrency-sweep", "N,N,...", "How many trials run at once, by level.")] = "1",
     output: Annotated[Path | None, _own("--output", "DIR", "A new or empty folder.", "-o")] = None,
-    resume: Annotated[Path | None, _own("--resume", "DIR", "Finish this sweep. Takes no other option.")] = None,
+    resume: Annotated[Path | None, _own("--resume", "DIR", "Finish this sweep. Takes only --upstream options.")] = None,
     verify: Annotated[str | None, _own("--verify", "COMMAND", "A trial passes if this exits 0. No shell.")] = None,
     job: Annotated[bool, _own("--job", None, "COMMAND is a harness that runs a whole level.")] = False,
+    harbor: Annotated[
+        bool, _own("--harbor", None, "PATH is a Harbor job: run it again. Arguments after -- go to `harbor run`.")
+    ] = False,
     attempts: Annotated[
         int | None, _own("--attempts", "N", "Trials for each task. Default: one for each recording.", min=1)
     ] = None,
@@ -59,6 +67,9 @@ def sweep(
         str | None, _own("--host", "HOST", "The address to listen on. Default: loopback, or all with --reachable-host.")
     ] = None,
     port: Annotated[int, _own("--port", "PORT", "0 takes a free one.", min=0, max=65535)] = 0,
+    upstream: Annotated[str | None, _own("--upstream", "URL", "The real model's base URL, for --live-from.")] = None,
+    upstream_api_key: Annotated[str | None, _own("--upstream-api-key", "KEY", "The real model's key.")] = None,
+    upstream_proxy: Annotated[str | None, _own("--upstream-proxy", "URL", "An HTTP proxy to reach it by.")] = None,
     **options: Any,
 ) -> None:
     """Run an agent on every recorded task at each concurrency, and show where the result changes.
@@ -66,7 +77,7 @@ def sweep(
     COMMAND runs in this directory, with no shell. It gets OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, a key
     in OPENAI_API_KEY and ANTHROPIC_API_KEY, REPLAY_CONCURRENCY, and REPLAY_INSTANCE_ID, REPLAY_PROMPT_FILE and
     REPLAY_TRIAL_DIR. With --job, those three give way to REPLAY_TASKS_FILE (an id a line), REPLAY_ATTEMPTS and
-    REPLAY_JOB_DIR, under which each trial leaves a folder with Harbor's result.json.
+    REPLAY_JOB_DIR, under which the harness leaves Harbor's result.json files or verifiers' log.
     """
     from replay_service.cli.progress import sweep_progress
     from replay_service.experiments.sweep import run as sweeps
@@ -74,16 +85,27 @@ def sweep(
 
     command = context.meta[_COMMAND]
     folder, settings = resume or output, None
+    given = {name: context.params[name] for name in _UPSTREAM}
+    real_model = {name: value or os.environ.get(OPTIONS[name].variable) for name, value in given.items()}
     if resume:
-        sources = {name: context.get_parameter_source(name) for name in context.params if name != "resume"}
+        sources = {
+            name: context.get_parameter_source(name) for name in context.params if name not in ("resume", *_UPSTREAM)
+        }
         if command or any(source and source.name == "COMMANDLINE" for source in sources.values()):
             raise UserError("--resume takes no other option, path or command: the sweep's folder holds its settings")
-    elif not (paths and output and command):
+    elif not (paths and output and (command or harbor)):
         lacking = "PATH" if not paths else "-o DIR" if not output else "`-- COMMAND`"
         raise UserError(f"{lacking} is missing: sweep PATH... --concurrency-sweep 1,5,25 -o DIR -- COMMAND...")
     else:
+        if harbor:
+            _check_harbor(job)
+            job, command = True, [_HARBOR, *command]
         _check(job, verify, timeout, reachable_host)
-        served = Settings.of(**options)
+        options["on_end"] = options["on_end"] or "stop"
+        options["on_repeat"] = options["on_repeat"] or ("next" if job else None)
+        served = Settings.of(**options, **real_model)
+        if any(given.values()) and not served.forwards:
+            raise UserError("--upstream needs --live-from, --on-miss forward or --on-divergence forward")
         if served.tokenizer and Path(served.tokenizer).exists():  # a resume may start in another directory
             options["tokenizer"] = Path(served.tokenizer).resolve()
         settings = SweepSettings(
@@ -93,6 +115,7 @@ def sweep(
             directory=str(Path.cwd()),
             verify=None if verify is None else _words(verify),
             job=job,
+            harness=_HARBOR if harbor else None,
             attempts=attempts,
             tasks=list(served.task),
             excluded_tasks=list(served.exclude_task),
@@ -105,27 +128,40 @@ def sweep(
             reachable_host=reachable_host,
             serve_options=list(as_arguments({k: v for k, v in options.items() if k not in _KEPT_BY_NAME})),
             fail_on=reporting.conditions(fail_on),
+            forwards=served.forwards,
+            keeps_live_runs=served.forwards and served.workers == 1,
         )
     assert folder is not None
     shown = printable(shlex.quote(str(folder)))
+    variables = {OPTIONS[name].variable: value for name, value in real_model.items() if value}
     try:
         with sweep_progress() as progress:
-            result = sweeps.start(settings, folder, progress) if settings else sweeps.resume(folder, progress)
+            if settings:
+                result = sweeps.start(settings, folder, progress, variables)
+            else:
+                result = sweeps.resume(folder, progress, variables)
     except KeyboardInterrupt:
         advice = f" Continue with: replay-service sweep --resume {shown}"
         print(f"Interrupted.{advice if SweepFolder(folder).settings_file.exists() else ''}", file=sys.stderr)
         raise typer.Exit(_INTERRUPTED) from None
     if result.was_complete:
         print("This sweep is complete: there is nothing to resume.\n")
-    reporting.print_report(result.report)
+    print_report(result.report)
     print(f"\nFor timelines and outputs side by side: replay-service report {shown} --html report.html")
     if not result.was_complete:
         reporting.exit_on_failures(result.report, result.settings.fail_on)
 
 
+def _check_harbor(job: bool) -> None:
+    if job:
+        raise UserError("--job does not go with --harbor: one runs your own command, the other runs Harbor")
+    if not shutil.which(_HARBOR):
+        raise UserError("--harbor runs the `harbor` on PATH, and there is none")
+
+
 def _check(job: bool, verify: str | None, timeout: float | None, reachable_host: str | None) -> None:
     if job and verify is not None:
-        raise UserError("--verify does not go with --job: the harness's result.json files hold the verdicts")
+        raise UserError("--verify does not go with --job or --harbor: the harness's results hold the verdicts")
     if timeout is not None and not math.isfinite(timeout):
         raise UserError("--timeout must be a finite number")
     if reachable_host is not None and not re.fullmatch(r"[\w.-]+|[0-9a-fA-F.]*(:[0-9a-fA-F.]*){2,}", reachable_host):

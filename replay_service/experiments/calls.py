@@ -8,14 +8,14 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from replay_service import jsontext
-from replay_service.files.journal import JournalCall
+from replay_service.files.journal import JournalCall, ToolResult
 from replay_service.matching.outcome import DivergenceKind, MissReason
 
 _MISS_REASONS, _DIVERGENCE_KINDS = get_args(MissReason), get_args(DivergenceKind)
 
 
 class Incident(Struct):
-    """A miss or a divergence."""
+    """A miss, a divergence or a changed output."""
 
     turn: int  # of the request; the command is from the turn before
     reason: str
@@ -55,14 +55,29 @@ def is_answered(call: JournalCall) -> bool:
 
 def incident_of(call: JournalCall) -> Incident:
     incident = Incident(call.turn, call.reason or "", call.cause, not is_main(call))
-    if result := next((result for result in call.results if result.diverged), None):
-        incident.tool, incident.command = result.tool, _command_in(result.command)
-        incident.recorded_status, incident.observed_status = result.recorded_status, result.observed_status
-        incident.recorded, incident.observed = result.recorded, result.observed
+    result = next((result for result in call.results if result.diverged), None)
+    return _with_result(incident, result) if result else incident
+
+
+def changes_in(calls: Iterable[JournalCall]) -> Iterator[Incident]:
+    """Each result whose status or output is not the recorded one."""
+    for call in calls:
+        for result in call.results:
+            if result.diverged or result.output_changed:
+                reason, cause = (
+                    ("tool_status", "its status changed") if result.diverged else ("output", "its output changed")
+                )
+                yield _with_result(Incident(call.turn, reason, cause, not is_main(call)), result)
+
+
+def _with_result(incident: Incident, result: ToolResult) -> Incident:
+    incident.tool, incident.command = result.tool, command_line(result.command)
+    incident.recorded_status, incident.observed_status = result.recorded_status, result.observed_status
+    incident.recorded, incident.observed = result.recorded, result.observed
     return incident
 
 
-def _command_in(arguments: str | None) -> str | None:
+def command_line(arguments: str | None) -> str | None:
     """A shell tool's command line, else the arguments as they are."""
     try:
         fields = jsontext.loads(arguments or "")
@@ -85,19 +100,19 @@ class Trace:
     def recorded_turns(self) -> int | None:
         return next((c.recorded_turns for c in reversed(self.calls) if is_main(c) and c.recorded_turns), None)
 
-    def sandbox_waits(self) -> Iterator[tuple[float, float]]:
-        """From each reply's end to the next request. A retry's wait is the agent's, and a side call's the model's."""
+    def sandbox_waits(self) -> Iterator[tuple[float, JournalCall]]:
+        """Each reply's end, and the next request. A retry's wait is the agent's, and a side call's the model's."""
         previous: JournalCall | None = None
         for index, call in enumerate(self.calls):
             if is_main(call):
                 if previous and is_answered(previous) and call.turn > previous.turn and index not in self.unsure:
-                    yield min(previous.ended, call.started), call.started
+                    yield min(previous.ended, call.started), call
                 previous = call
             elif previous and call.started >= previous.ended:
                 previous = None
 
     def timeline(self, start: float) -> list[Span]:
-        spans = [Span("sandbox", *wait) for wait in self.sandbox_waits()]
+        spans = [Span("sandbox", since, call.started) for since, call in self.sandbox_waits()]
         for call in self.calls:
             spans.append(span := Span("fault" if call.outcome == "fault" else "model", call.started, call.ended))
             span.kind = "miss" if is_miss(call) else "divergence" if is_divergence(call) else span.kind

@@ -1,13 +1,15 @@
 """The recordings that a sweep plays, and that `rescore` hands to scorers."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from replay_service import jsontext
-from replay_service.experiments.sweep_folder import SweepSettings
+from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder, SweepSettings
 from replay_service.library.entries import Entry
+from replay_service.library.folders import find_files
 from replay_service.library.index import Library, Selection
 from replay_service.library.load import LoadReport, load
 from replay_service.trajectory import Trajectory
@@ -33,6 +35,44 @@ class Recordings:
             trajectory = replace(self._library.trajectory(entry.number), source=None)
             digest.update(jsontext.dumps_struct([entry.name, entry.attempt, trajectory]))
         return digest.hexdigest()
+
+    def holds(self, planned: Planned) -> bool:
+        attempts = self.attempts.get(planned.instance, {})
+        if planned.attempt is None or planned.attempt not in attempts:
+            return planned.attempt is None and bool(attempts)
+        return planned.source in (None, self.trajectory(planned.instance, planned.attempt).source)
+
+
+def files_sha256(settings: SweepSettings) -> dict[str, str]:
+    return {str(path): _sha256_of(path) for path in _files(settings)}
+
+
+def are_those_of(sweep: Sweep, folder: SweepFolder, recordings: Recordings, warn: Callable[[str], None]) -> bool:
+    """Whether the sweep began with these. A corrected reader makes other recordings of the same files."""
+    if recordings.sha256() == sweep.recordings_sha256:
+        return True
+    began, known = folder.settings_file.stat().st_mtime, sweep.files_sha256
+    if any(_sha256_of(Path(path)) != digest for path, digest in known.items()):
+        return False
+    if any(path.stat().st_mtime > began for path in _files(sweep.settings) if str(path) not in known):
+        return False
+    if not all(map(recordings.holds, sweep.trials)):
+        return False
+    if not known:
+        warn("this release reads the recordings differently, but their files are older than the sweep: going on")
+    return True
+
+
+def _files(settings: SweepSettings) -> list[Path]:
+    return list(find_files([Path(path) for path in settings.paths], lambda path, reason: None))
+
+
+def _sha256_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return ""
 
 
 def open_library(settings: SweepSettings, report: LoadReport) -> Library:

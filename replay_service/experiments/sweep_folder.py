@@ -29,6 +29,7 @@ class SweepSettings(Struct, kw_only=True):
     directory: str  # where the commands run
     verify: list[str] | None = None
     job: bool = False
+    harness: str | None = None  # the profile that runs the recorded job again; `command` has only added arguments
     attempts: int | None = None
     tasks: list[str] = []
     excluded_tasks: list[str] = []
@@ -41,6 +42,8 @@ class SweepSettings(Struct, kw_only=True):
     reachable_host: str | None = None
     serve_options: list[str] = []
     fail_on: list[Condition] = []
+    forwards: bool = False  # some calls go to a real model
+    keeps_live_runs: bool = False
 
     @property
     def skip_damaged(self) -> bool:
@@ -67,8 +70,9 @@ class Sweep(Document):
 
     id: str  # every run id of the sweep starts with it
     settings: SweepSettings
-    recordings_sha256: str
+    recordings_sha256: str  # of the recordings as they were read
     trials: list[Planned]
+    files_sha256: dict[str, str] = field(default_factory=dict)  # of each file, which no change to a reader alters
 
 
 class Trial(Document, kw_only=True):
@@ -123,6 +127,7 @@ class SweepFolder:
         self.settings_file = self.path / "sweep.json"
         self.results_file = self.path / "results.json"
         self.journal = self.path / "journal"
+        self.live_runs = self.path / "live.jsonl"
 
     def sweep(self) -> Sweep:
         if not self.settings_file.is_file():

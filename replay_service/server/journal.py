@@ -8,12 +8,17 @@ import re
 import socket
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 
 from replay_service import jsontext
+from replay_service.agents import NO_AGENT
+from replay_service.agents.common.commands import command_of
+from replay_service.agents.profile import Profile
 from replay_service.errors import UserError
 from replay_service.files import journal
+from replay_service.identity import mask_of
 from replay_service.library.cues import Kind
 from replay_service.matching.outcome import Outcome
 from replay_service.matching.status import Comparison
@@ -26,6 +31,7 @@ _MOST_WAITING = 20_000
 _BATCH_SECONDS = 0.1  # waking for each call would take the interpreter from the event loop each time
 _EXCERPT_CHARACTERS = 400
 _LONGEST_NAME = 1000
+_MASK = mask_of()
 
 
 def check_folder(folder: Path) -> None:
@@ -39,6 +45,11 @@ def check_folder(folder: Path) -> None:
 
 def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: list[str]) -> journal.JournalCall:
     entry, cue, pattern = outcome.recording, outcome.cue, pattern_for(secrets)
+    profile = entry.profile if entry else NO_AGENT
+    # The matcher knows what the log lacks and what to ignore. It does not compare past the recording's end.
+    may_differ = "output" in outcome.drift or outcome.miss == "exhausted"
+    asks_aside = bool(cue and cue.kind & Kind.SIDE)  # then its user message is no command's output
+    results = [result for result in outcome.results() if result.call or not asks_aside]
     return journal.JournalCall(
         run=run and run[:_LONGEST_NAME],
         instance=outcome.key,
@@ -52,27 +63,46 @@ def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secre
         recorded_turns=entry.turns if entry else None,
         side=api == OTHER_API or bool((entry and entry.is_sub_agent) or (cue and cue.kind & Kind.SIDE)),
         started=started,
-        results=[_tool_result(result, pattern) for result in outcome.results()],
+        results=[_tool_result(result, profile, may_differ, pattern) for result in results],
         drift=list(outcome.drift),
     )
 
 
-def _tool_result(result: Comparison, secrets: re.Pattern[str]) -> journal.ToolResult:
+def _tool_result(
+    result: Comparison, profile: Profile, may_differ: bool, secrets: re.Pattern[str]
+) -> journal.ToolResult:
     then, now = (None if status is None else str(status) for status in (result.recorded_status, result.observed_status))
     entry = journal.ToolResult(result.call.name if result.call else None, then, now, result.diverged)
-    if result.diverged or result.recorded.text not in ("", result.observed.text):
-        command = result.call.arguments if result.call else result.reply_text
-        command, recorded, observed = redacted([command, result.recorded.text, result.observed.text], secrets)
-        entry.command = _excerpt(command, 0 if result.call else len(command) - _EXCERPT_CHARACTERS)
-        start = _first_difference(recorded, observed) - _EXCERPT_CHARACTERS // 4
-        entry.recorded, entry.observed = _excerpt(recorded, start), _excerpt(observed, start)
+    (command,) = redacted([command_of(result.call, result.reply_text, profile)], secrets)
+    entry.command = _excerpt(command, 0)
+    if result.diverged or (may_differ and result.recorded.text != result.observed.text):
+        recorded, observed = redacted([result.recorded.text, result.observed.text], secrets)
+        starts = _first_difference(recorded, observed, profile)
+        entry.output_changed = may_differ and starts is not None
+        if entry.diverged or entry.output_changed:
+            entry.recorded, entry.observed = (
+                _excerpt(text.rstrip(), start - _EXCERPT_CHARACTERS // 4)
+                for text, start in zip((recorded, observed), starts or (0, 0), strict=True)
+            )
     return entry
 
 
-def _first_difference(first: str, second: str) -> int:
-    """To within 64 characters, which is near enough for an excerpt."""
-    starts = range(0, min(len(first), len(second)) + 1, 64)
-    return next((start for start in starts if first[start : start + 64] != second[start : start + 64]), 0)
+def _first_difference(first: str, second: str, profile: Profile) -> tuple[int, int] | None:
+    """Where each text has it, if they differ in more than white space and what changes from run to run."""
+    for lines in zip_longest(_lines(first), _lines(second), fillvalue=(max(len(first), len(second)), "")):
+        (first_start, ours), (second_start, theirs) = lines
+        if ours != theirs and _loose(ours, profile) != _loose(theirs, profile):
+            shared = len(os.path.commonprefix([ours, theirs]))  # noqa: RUF071
+            return first_start + shared, second_start + shared
+    return None
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    return ((line.start(), line[0]) for line in re.finditer(r"\S.*", text))
+
+
+def _loose(line: str, profile: Profile) -> list[str]:
+    return _MASK(profile.without_volatile(line)).split()
 
 
 def _excerpt(text: str, start: int) -> str:

@@ -10,7 +10,7 @@ def test_verdicts_come_from_the_harness_and_resume_asks_only_for_what_is_lacking
     _, output = place.sweep("--job", "--attempts=2", "--concurrency-sweep=1,4", command=HARNESS)
     assert counts(place.report()) == [(1, 8, 8, 0, 0, 0, 0, 0, 24), (4, 3, 8, 3, 0, 0, 2, 0, 24)]
     assert "b: EnvironmentStartTimeoutError" in output
-    assert "c: the harness exited with 0 and left no result.json" in output
+    assert "c: the harness exited with 0 and left no result" in output
 
     place.plan({})
     assert "perhaps under less load: 3." in place.resume()[1]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from replay_service.trajectory import Trajectory
 
@@ -40,14 +39,12 @@ class Launch:
     variables: Mapping[str, str]
 
 
-class Relauncher(Protocol):
-    def check(self, recorded_logs: Sequence[Path], arguments: Sequence[str], directory: Path) -> list[str]:
-        """Warnings. Raises UserError if these trials cannot be run again from `directory`."""
-
-    def prepare(
-        self, trials: Sequence[PinnedTrial], concurrency: int, folder: Path, results: Path, directory: Path
-    ) -> Launch:
-        """Writes what the harness needs into `folder`. Its trials go under `results`."""
+@dataclass(frozen=True, kw_only=True)
+class Relauncher:
+    # Given recorded logs, the user's own arguments and where the harness will run: warnings. Raises UserError.
+    check: Callable[[Sequence[Path], Sequence[str], Path], list[str]]
+    # Given the trials, how many run at once, a folder for its input, one for its results, and where it will run.
+    prepare: Callable[[Sequence[PinnedTrial], int, Path, Path, Path], Launch]
 
 
 @dataclass(frozen=True, kw_only=True)

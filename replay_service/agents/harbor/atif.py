@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replay_service.agents import claude_code, terminus
 from replay_service.agents.common.chatlog import ChatLog
 from replay_service.agents.common.reader import Reader
-from replay_service.agents.common.values import dig, id_of, tools_of
+from replay_service.agents.common.values import dig, id_of, moment_of, timing_of, tools_of
 from replay_service.agents.harbor import summaries
 from replay_service.agents.harbor.replies import reply_of, results_after, warn_of_unread
 from replay_service.agents.harbor.steps import Step, chains_of, grouped_by_call, is_split_by_block, results_of
@@ -29,6 +29,7 @@ class _StepHistory:
         self._is_summariser = str(dig(document, "agent", "name")).startswith(terminus.SUMMARISER)
         self._is_terminus = self._agent == terminus.NAME
         self._replies = 0
+        self._last_moment: float | None = None
         self.log = ChatLog(() if self._is_terminus else tools_of(dig(document, "agent", "tool_definitions")))
 
     def take(self, steps: list[Step]) -> None:
@@ -45,6 +46,8 @@ class _StepHistory:
                 self._take_reply(steps)
             case source:
                 raise ValueError(f"step {step.get('step_id')} has the unknown source {source!r:.40}")
+        is_in_order = step["source"] == "agent" or not self._replies  # a summary's steps are written afterwards
+        self._last_moment = moment_of(step.get("timestamp")) if is_in_order else None
 
     def _take_prompt(self, text: str) -> None:
         if self._agent == claude_code.PROFILE.name and text.startswith(claude_code.PROFILE.compaction_marks):
@@ -68,7 +71,8 @@ class _StepHistory:
     def _take_reply(self, steps: list[Step]) -> None:
         turn = reply_of(steps, self._agent)
         if self._is_terminus:
-            turn = self._as_terminus_wrote(turn, steps[0])
+            # It writes a step once the commands have run, and then makes the next call.
+            turn = replace(self._as_terminus_wrote(turn, steps[0]), timing=timing_of(self._last_moment))
         if steps[0].get("is_copied_context"):
             self.log.add(turn.as_message())
         else:
@@ -113,6 +117,7 @@ def _trajectories(document: dict[str, Any], file: LogFile, parent: str | None) -
             session=f"{session}/{number}" if number else session,
             parent_session=session if number else parent,
             trailing=run.log.trailing,
+            lacks=() if agent == terminus.NAME else ("system", "output"),  # converters rewrite them
         )
     for embedded in objects(document, "subagent_trajectories"):
         yield from _trajectories(embedded, file, session)

@@ -1,11 +1,45 @@
-"""What a Harbor job's folder says about a log in it."""
+"""What a Harbor job's folder says about its trials and their logs."""
 
 from pathlib import Path
 from typing import Any
 
-from replay_service.agents.common.values import dig, number_of, seconds_of
+from replay_service.agents.common.harness import TrialResult, end_of_file
+from replay_service.agents.common.values import dig, moment_of, number_of, seconds_of
 from replay_service.agents.profile import LoggedTrial
 from replay_service.files.records import LogError, LogFile
+
+_AGENT_TIMEOUT = "AgentTimeoutError"
+_LONGEST_MESSAGE = 600
+
+
+def results_in(path: Path) -> list[TrialResult]:
+    """A job has a `result.json` too, which is no trial's."""
+    folder, result = path.parent, result_in(path.parent)
+    if not isinstance(task := dig(result, "task_name"), str):
+        return []
+    exception = result.get("exception_info")
+    kind, message = dig(exception, "exception_type") or exception, str(dig(exception, "exception_message") or "")
+    if len(message) > _LONGEST_MESSAGE:  # it may quote a command, and only then say what went wrong
+        message = f"{message[: _LONGEST_MESSAGE // 3]}…{message[-_LONGEST_MESSAGE * 2 // 3 :]}"
+    return [
+        TrialResult(
+            id=str(folder),
+            instance_id=task,
+            folder=folder,
+            reward=_reward(dig(result, "verifier_result", "rewards")),
+            exception=f"{kind}{message and ': '}{message}" if exception else None,
+            timed_out=kind == _AGENT_TIMEOUT,
+            started=moment_of(result.get("started_at")),
+            ended=moment_of(result.get("finished_at")),
+            verifier_output=end_of_file(folder / "verifier" / "test-stdout.txt"),
+            logs=folder / "agent",
+        )
+    ]
+
+
+def result_of_log(log: Path) -> TrialResult | None:
+    trial = harbor_trial(log)
+    return next(iter(results_in(trial.logs.parent / "result.json")), None) if trial else None
 
 
 def harbor_trial(log: Path) -> LoggedTrial | None:
@@ -21,7 +55,7 @@ def _trial_with(logs: Path) -> LoggedTrial | None:
     root, step = logs.parent, None
     if root.parent.name == "steps":
         root, step = root.parent.parent, root.name
-    result = _result_in(root)
+    result = result_in(root)
     if not isinstance(task := dig(result, "task_name"), str):
         return None
     steps = result.get("step_results") if step else None
@@ -38,11 +72,11 @@ def _trial_with(logs: Path) -> LoggedTrial | None:
         reward=_reward(rewards),
         failure=failure,
         durations=durations,
-        timed_out=dig(exception, "exception_type") == "AgentTimeoutError",
+        timed_out=dig(exception, "exception_type") == _AGENT_TIMEOUT,
     )
 
 
-def _result_in(trial: Path) -> Any:
+def result_in(trial: Path) -> Any:
     file = LogFile(trial / "result.json", lambda warning: None)
     if not file.path.is_file():
         return None

@@ -21,7 +21,7 @@ def _read(file: LogFile) -> Iterator[Trajectory | Errored]:
         if "traces" in row:
             traces = objects(row, "traces")
             if not traces:
-                yield _outcome(Trajectory(()), _failure(row))
+                yield _outcome(Trajectory((), _task_id(dig(row, "task", "data"))), _failure(row))
             for trace in traces:
                 yield from _read_trace(trace, _failure(trace) or _failure(row), file)
         elif "nodes" in row:
@@ -59,15 +59,22 @@ def _read_trace(trace: dict[str, Any], failure: str | None, file: LogFile) -> It
     for number, log in enumerate(runs_in(trace)):
         trajectory = Trajectory(
             log.turns,
-            id_of(dig(task, "idx")),
+            _task_id(task),
             model=model,
             agent="verifiers",
             reward=number_of(sum(scores)) if scores else None,
             session=f"{session}/{number}" if number else session,
             parent_session=session if number else None,
             trailing=log.trailing,
+            cut_short=bool(trace.get("is_timeout")),
         )
         yield _outcome(trajectory, failure)
+
+
+def _task_id(task: Any) -> str | None:
+    """`idx` is only the task's place in the set that was loaded."""
+    own = dig(task, "id")
+    return (id_of(own) if isinstance(own, str | int) else None) or id_of(dig(task, "idx"))
 
 
 def _rollout(row: dict[str, Any]) -> Trajectory:

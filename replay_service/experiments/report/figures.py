@@ -1,5 +1,6 @@
 """The figures of a sweep or of a bare journal. The field names are those of `report --json`."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
@@ -14,14 +15,24 @@ from replay_service.experiments.calls import (
     Incident,
     Span,
     Trace,
+    changes_in,
     incident_of,
     is_answered,
     is_divergence,
     is_miss,
     traces_in,
 )
-from replay_service.experiments.statistics import percentile
-from replay_service.experiments.sweep_folder import Status, SweepFolder, Trial, owns
+from replay_service.experiments.report.causes import Cause, explain
+from replay_service.experiments.statistics import percentile, wilson_interval
+from replay_service.experiments.sweep_folder import (
+    PASSING_REWARD,
+    Planned,
+    Status,
+    SweepFolder,
+    SweepSettings,
+    Trial,
+    owns,
+)
 from replay_service.files import journal
 from replay_service.files.documents import Document
 
@@ -39,6 +50,13 @@ class TrialReport(Struct, kw_only=True):
     exit_code: int | None = None
     verify_exit_code: int | None = None
     reward: float | None = None
+    recorded_reward: float | None = None
+    changed: bool | None = None  # None: there is no verdict to compare, recorded or replayed
+    cause: Cause | None = None  # of the change
+    evidence: str | None = None  # the line that shows the cause
+    first_change: Incident | None = None  # the first command whose status or output differed
+    cause_change: Incident | None = None  # the command that shows the cause, if it is a later one
+    directory: str | None = None
     log: str | None = None
     calls: int
     turns: int
@@ -57,6 +75,14 @@ class Level(Struct, kw_only=True):
     passed: int | None  # None in a bare journal, which holds no verdicts
     total: int  # trials that have ended, errored ones included
     accuracy: float | None
+    accuracy_interval: tuple[float, float] | None = None  # at 95% confidence
+    compared: int = 0  # trials with a recorded verdict to compare
+    changed: int | None = None  # None if there are none
+    changed_interval: tuple[float, float] | None = None
+    recorded_mean_reward: float | None = None
+    tool_results: int = 0
+    statuses_checked: int = 0  # results with a status both then and now
+    changed_outputs: int = 0
     errored: int
     missing: int
     misses: int
@@ -71,8 +97,18 @@ class Level(Struct, kw_only=True):
     lag_max_seconds: float | None
 
 
+class TaskReport(Struct, kw_only=True):
+    instance: str
+    trials: int  # at all levels
+    passed: int
+    changed: int | None
+    stability: Literal["stable", "flaky", "always changed"]
+    causes: list[Cause]
+
+
 class Report(Document, kw_only=True):
     FORMAT = "replay-service-report"
+    VERSION = 2
 
     source: Literal["sweep", "journal"]
     complete: bool  # no trial is missing or errored, and no journal line is lost
@@ -81,6 +117,7 @@ class Report(Document, kw_only=True):
     stray_misses: int = 0
     stray_divergences: int = 0
     notes: list[str]  # whatever limits the trust that the figures deserve
+    tasks: list[TaskReport]
     trials: list[TrialReport]
 
 
@@ -102,7 +139,7 @@ def report_of(path: Path) -> Report:
     notes = ["A journal holds no verdicts. Its concurrency is the most runs that were under way at once.", *warnings]
     levels = [tally.level(None)]
     return Report(
-        source="journal", complete=not warnings, levels=levels, notes=notes + tally.notes(), trials=tally.rows
+        source="journal", complete=not warnings, levels=levels, notes=notes + tally.notes(), tasks=[], trials=tally.rows
     )
 
 
@@ -111,7 +148,7 @@ def report_of_sweep(folder: SweepFolder) -> Report:
     planned, notes = len(sweep.trials), []
     tallies = {concurrency: _Tally(concurrency) for concurrency in sorted(sweep.settings.levels)}
     for trial in folder.trials(sweep):
-        tallies[trial.concurrency].add_trial(trial, sweep.trials[trial.number].recorded_turns)
+        tallies[trial.concurrency].add_trial(trial, sweep.trials[trial.number], sweep.settings)
     for job in folder.jobs():
         for trace in traces_in(job.other_calls):
             tallies[job.concurrency].add_trace(trace)
@@ -137,6 +174,7 @@ def report_of_sweep(folder: SweepFolder) -> Report:
             f"Calls that came without a trial's base URL are in no level: {len(strays)}, "
             f"with misses: {misses}, divergences: {divergences}."
         )
+    rows = [row for tally in tallies.values() for row in tally.rows]
     return Report(
         source="sweep",
         complete=not any(level.missing or level.errored for level in levels),
@@ -145,8 +183,44 @@ def report_of_sweep(folder: SweepFolder) -> Report:
         stray_misses=misses,
         stray_divergences=divergences,
         notes=notes + [note for tally in tallies.values() for note in tally.notes()],
-        trials=[row for tally in tallies.values() for row in tally.rows],
+        tasks=_tasks(rows),
+        trials=rows,
     )
+
+
+def _tasks(rows: Sequence[TrialReport]) -> list[TaskReport]:
+    """A task is flaky if replays of one recording disagree with each other."""
+    by_task: dict[str, list[TrialReport]] = {}
+    for row in rows:
+        if row.status:
+            by_task.setdefault(row.instance, []).append(row)
+    tasks = []
+    for instance, trials in by_task.items():
+        outcomes = {(t.attempt, t.status if t.changed is None else t.changed) for t in trials}
+        is_flaky = len(outcomes) > len({trial.attempt for trial in trials})
+        changed = sum(bool(trial.changed) for trial in trials)
+        tasks.append(
+            TaskReport(
+                instance=instance,
+                trials=len(trials),
+                passed=sum(trial.status == "passed" for trial in trials),
+                changed=changed if any(trial.changed is not None for trial in trials) else None,
+                stability="flaky" if is_flaky else "always changed" if changed else "stable",
+                causes=list(dict.fromkeys(trial.cause for trial in trials if trial.cause)),
+            )
+        )
+    return tasks
+
+
+def _has_changed(trial: Trial, recorded: float | None, settings: SweepSettings) -> bool | None:
+    """An agent's exit status is no verdict on the task, and a verifier's says only whether it passed."""
+    if recorded is None or not (settings.job or settings.verify):
+        return None
+    if trial.status == "errored":
+        return True
+    if trial.reward is None:
+        return (trial.status == "passed") != (recorded >= PASSING_REWARD)
+    return not math.isclose(trial.reward, recorded, abs_tol=1e-9)
 
 
 class _Tally:
@@ -157,18 +231,33 @@ class _Tally:
         self._waits: list[float] = []
         self._lags: list[float] = []
         self._doubts: Counter[str] = Counter()
+        self._results = self._statuses_checked = self._changed_outputs = 0
 
-    def add_trial(self, trial: Trial, recorded_turns: int | None) -> None:
+    def add_trial(self, trial: Trial, planned: Planned, settings: SweepSettings) -> None:
         trace = Trace([] if trial.calls_shared else trial.calls)
         lifetime = None if trial.started is None or trial.ended is None else (trial.started, trial.ended)
-        row = self._add_row(trace, trial.instance, trial.attempt, trial.run, recorded_turns, lifetime)
+        row = self._add_row(
+            trace,
+            trial.instance,
+            trial.attempt,
+            trial.run,
+            None if trial.calls_shared else planned.recorded_turns,
+            lifetime,
+        )
         row.number, row.status, row.error, row.reward = trial.number, trial.status, trial.error, trial.reward
         row.exit_code, row.verify_exit_code, row.log = trial.exit_code, trial.verify_exit_code, trial.log
+        row.directory, row.recorded_reward = trial.directory, planned.recorded_reward
+        row.changed = _has_changed(trial, planned.recorded_reward, settings)
+        if row.changed:
+            found = explain(trial, planned, trace.calls, row.stopped_short)
+            row.cause, row.evidence = found.cause, found.evidence
+            row.cause_change = None if found.incident == row.first_change else found.incident
         for shared in traces_in(trial.calls if trial.calls_shared else ()):
             self.add_trace(shared)
         self._doubts.update(
             {
                 "trials that errored, and count as not passed (--resume runs them again)": trial.status == "errored",
+                "trials that left no log, and were paired with recordings by reward": trial.paired_by_reward,
                 "trials that errored and were run again, perhaps under less load": bool(trial.earlier_errors),
                 "trials that made no model call (does the agent use the base URL and the key?)": (
                     not (trial.calls or trial.calls_shared or trial.error)
@@ -197,8 +286,12 @@ class _Tally:
         if calls and not lifetime:
             lifetime = calls[0].started, max(call.ended for call in calls)
         self.lifetimes += [lifetime] if lifetime else []
-        self._waits += [end - start for start, end in trace.sandbox_waits()]
+        self._waits += [call.started - since for since, call in trace.sandbox_waits()]
         self._lags += [call.lag for call in calls if is_answered(call) and call.outcome != "forwarded"]
+        results = [result for call in calls for result in call.results]
+        self._results += len(results)
+        self._statuses_checked += sum(None not in (r.recorded_status, r.observed_status) for r in results)
+        self._changed_outputs += sum(result.output_changed for result in results)
         start, end = lifetime or (0.0, 0.0)
         misses, divergences = list(filter(is_miss, calls)), list(filter(is_divergence, calls))
         turns, recorded_turns = trace.turns_served(), trace.recorded_turns() or recorded_turns
@@ -215,6 +308,7 @@ class _Tally:
             divergences=len(divergences),
             first_miss=incident_of(misses[0]) if misses else None,
             first_divergence=incident_of(divergences[0]) if divergences else None,
+            first_change=next(changes_in(calls), None),
             seconds=round(end - start, 4),
             timeline=trace.timeline(start),
         )
@@ -224,11 +318,21 @@ class _Tally:
     def level(self, planned: int | None) -> Level:
         statuses = Counter(row.status for row in self.rows if row.status)
         rewards = [row.reward for row in self.rows if row.reward is not None]
+        recorded = [row.recorded_reward for row in self.rows if row.recorded_reward is not None]
+        changes = [row.changed for row in self.rows if row.changed is not None]
         return Level(
             concurrency=self.concurrency,
             passed=None if planned is None else statuses["passed"],
             total=len(self.rows) if planned is None else statuses.total(),
             accuracy=statuses["passed"] / statuses.total() if statuses else None,
+            accuracy_interval=wilson_interval(statuses["passed"], statuses.total()),
+            compared=len(changes),
+            changed=sum(changes) if changes else None,
+            changed_interval=wilson_interval(sum(changes), len(changes)),
+            recorded_mean_reward=fmean(recorded) if recorded else None,
+            tool_results=self._results,
+            statuses_checked=self._statuses_checked,
+            changed_outputs=self._changed_outputs,
             errored=statuses["errored"],
             missing=0 if planned is None else planned - statuses.total(),
             misses=sum(row.misses for row in self.rows),

@@ -1,23 +1,17 @@
 """A report in words: its table, its headline, and the conditions that fail a CI job."""
 
-from collections.abc import Collection
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
 
 from replay_service.experiments.calls import Incident
-from replay_service.experiments.report.figures import Level, Report, TrialReport
+from replay_service.experiments.report.causes import IN_WORDS, Cause
+from replay_service.experiments.report.figures import Level, Report, TaskReport, TrialReport
+from replay_service.experiments.statistics import is_beyond_chance
 from replay_service.experiments.sweep_folder import Condition
 from replay_service.process.guarded import COULD_NOT_START
 
-COLUMNS = (
-    "CONCURRENCY",
-    "ACCURACY",
-    "PASS/TOTAL",
-    "MISSES",
-    "DIVERG",
-    "ERRORED",
-    "SANDBOX P50",
-    "SANDBOX P95",
-    "LAG P95",
-)
+NOT_CHECKED = "not checked"
 
 
 def duration(seconds: float | None) -> str:
@@ -35,14 +29,66 @@ def percent(share: float | None) -> str:
     return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
 
 
-def cells(level: Level) -> list[str]:
-    return [
-        str(level.concurrency),
-        percent(level.accuracy),
-        f"{'-' if level.passed is None else level.passed}/{level.total}",
-        *map(str, (level.misses, level.divergences, level.errored)),
-        *map(duration, (level.sandbox_p50_seconds, level.sandbox_p95_seconds, level.lag_p95_seconds)),
-    ]
+def interval(bounds: tuple[float, float] | None) -> str:
+    return "-" if bounds is None else f"{math.floor(bounds[0] * 100)}-{math.ceil(bounds[1] * 100)}%"
+
+
+def table(report: Report) -> list[dict[str, str]]:
+    """For each level, its cells by their column."""
+    return [_cells(level, is_compared(report), report.source == "sweep") for level in report.levels]
+
+
+def _cells(level: Level, with_changes: bool, with_verdicts: bool) -> dict[str, str]:
+    is_unchecked = level.tool_results and not level.statuses_checked and not level.divergences
+    changes = {"CHANGED": f"{level.changed or 0}/{level.compared}", "CHANGED 95% CI": interval(level.changed_interval)}
+    return {
+        "CONCURRENCY": str(level.concurrency),
+        **(changes if with_changes else {}),
+        "ACCURACY": percent(level.accuracy),
+        "PASS/TOTAL": f"{'-' if level.passed is None else level.passed}/{level.total}",
+        "MISSES": str(level.misses),
+        "DIVERG": NOT_CHECKED if is_unchecked else str(level.divergences),
+        "ERRORED": str(level.errored),
+        "SANDBOX P50": duration(level.sandbox_p50_seconds),
+        "SANDBOX P95": duration(level.sandbox_p95_seconds),
+        "LAG P95": duration(level.lag_p95_seconds),
+        **({"ACCURACY 95% CI": interval(level.accuracy_interval)} if with_verdicts else {}),
+    }
+
+
+def is_compared(report: Report) -> bool:
+    return any(level.compared for level in report.levels)
+
+
+def change_of(trial: TrialReport) -> str:
+    replayed = trial.status if trial.reward is None else f"replayed {trial.reward:g}"
+    return f"recorded {trial.recorded_reward:g}, {replayed}"
+
+
+def unstable_tasks(report: Report) -> list[TaskReport]:
+    return sorted((task for task in report.tasks if task.stability != "stable"), key=lambda task: task.stability)
+
+
+def stability_in_words(report: Report) -> str:
+    counts = Counter(task.stability for task in report.tasks)
+    return ", ".join(f"{counts[kind]} {kind}" for kind in ("stable", "flaky", "always changed"))
+
+
+def causes_in_words(causes: Iterable[Cause]) -> str:
+    return ", ".join(IN_WORDS[cause] for cause in causes)
+
+
+def changes_headline(report: Report) -> str | None:
+    """None if no trial has a recorded verdict to compare."""
+    if not is_compared(report):
+        return None
+    compared = sum(level.compared for level in report.levels)
+    causes = Counter(trial.cause for trial in report.trials if trial.cause)
+    if not causes:
+        unfinished = " The sweep is unfinished." * any(level.missing for level in report.levels)
+        return f"No trial changed: {compared} of {compared} got their recorded verdict.{unfinished}"
+    counts = ", ".join(f"{IN_WORDS[cause]} ({count})" for cause, count in causes.most_common())
+    return f"{causes.total()} of {compared} trials changed from their recording. Causes: {counts}."
 
 
 def name_of(trial: TrialReport) -> str:
@@ -75,12 +121,25 @@ def drops(report: Report) -> list[tuple[Level, Level]]:
     return found
 
 
+def supported_drops(report: Report) -> list[tuple[Level, Level]]:
+    """Those that chance does not explain. Every level runs the same trials, so they are compared in pairs."""
+    passed: dict[int, set[int | None]] = {level.concurrency: set() for level in report.levels}
+    for trial in report.trials:
+        if trial.status == "passed":
+            passed[trial.concurrency].add(trial.number)
+    pairs = ((drop, passed[drop[0].concurrency], passed[drop[1].concurrency]) for drop in drops(report))
+    return [drop for drop, before, after in pairs if is_beyond_chance(len(before - after), len(after - before))]
+
+
 def headline(report: Report) -> str:
     if report.source == "journal":
         level = report.levels[0]
         return f"Runs: {level.total}. Calls: {level.calls}. Misses: {level.misses}. Divergences: {level.divergences}."
-    if found := drops(report):
+    if found := supported_drops(report):
         return f"{_drop_in_words(*found[0]).capitalize()}."
+    if found := drops(report):
+        before, after = (f"{percent(level.accuracy)} at concurrency {level.concurrency}" for level in found[0])
+        return f"Accuracy is {before} and {after}: too few trials differ to rule out chance."
     if any(level.missing for level in report.levels):
         return "The sweep is unfinished."
     shares = {level.accuracy for level in report.levels}
@@ -96,11 +155,13 @@ def failures(report: Report, conditions: Collection[Condition]) -> list[str]:
     misses = report.stray_misses + sum(level.misses for level in report.levels)
     divergences = report.stray_divergences + sum(level.divergences for level in report.levels)
     failed = sum(trial.status == "failed" for trial in report.trials)
+    changed = sum(level.changed or 0 for level in report.levels)
     found: dict[Condition, list[str]] = {
         "miss": [f"misses: {misses}"] if misses else [],
         "divergence": [f"divergences: {divergences}"] if divergences else [],
         "drop": [_drop_in_words(*drop) for drop in drops(report)],
         "failure": [f"failed trials: {failed}"] if failed else [],
+        "changed": [f"changed trials: {changed}"] if changed else [],
     }
     reasons = [reason for condition, reasons in found.items() if condition in conditions for reason in reasons]
     if conditions and not report.complete:
@@ -109,6 +170,8 @@ def failures(report: Report, conditions: Collection[Condition]) -> list[str]:
         reasons.append("no trial made a model call")
     if report.source == "journal" and {"drop", "failure"} & set(conditions):
         reasons.append("a journal holds no verdicts, so `drop` and `failure` cannot be checked")
+    if "changed" in conditions and not is_compared(report):
+        reasons.append("`changed` cannot be checked: it needs recorded rewards, and --verify, --job or --harbor")
     return reasons
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from replay_service import pages
 from replay_service.experiments.report import findings
+from replay_service.experiments.report.causes import IN_WORDS
 from replay_service.experiments.report.figures import Report, TrialReport
 
 _LANE_WIDTH = 1000
@@ -49,31 +50,28 @@ def render(report: Report) -> str:
     return pages.render(
         "report.html",
         report=report,
-        headline=findings.headline(report),
-        columns=findings.COLUMNS,
+        findings=findings,
+        cause_in_words=IN_WORDS,
+        columns=list(findings.table(report)[0]),
         rows=_rows(report),
         plots=_plots(report) if report.source == "sweep" else [],
         timelines=timelines,
         longest=longest,
-        name_of=findings.name_of,
-        turn_of=findings.turn_of,
-        verdict_of=findings.verdict_of,
-        duration=findings.duration,
     )
 
 
 def _rows(report: Report) -> list[list[tuple[str, str]]]:
-    dropped = {level.concurrency for _, level in findings.drops(report)}
+    dropped = {level.concurrency for _, level in findings.supported_drops(report)}
     rows = []
-    for level in report.levels:
+    for level, cells in zip(report.levels, findings.table(report), strict=True):
         tones = {
+            "CHANGED": "bad" if level.changed else "good",
             "ACCURACY": "bad" if level.concurrency in dropped else "",
             "MISSES": "bad" if level.misses else "",
             "DIVERG": "warn" if level.divergences else "",
             "ERRORED": "warn" if level.errored else "",
         }
-        cells = zip(findings.cells(level), findings.COLUMNS, strict=True)
-        rows.append([(text, tones.get(column, "")) for text, column in cells])
+        rows.append([(text, tones.get(column, "")) for column, text in cells.items()])
     return rows
 
 

@@ -10,7 +10,7 @@ import msgspec
 from replay_service import jsontext
 from replay_service.errors import UserError
 from replay_service.experiments.prompts import prompt_of
-from replay_service.experiments.recordings import Recordings, open_library
+from replay_service.experiments.recordings import Recordings, are_those_of, open_library
 from replay_service.experiments.sweep_folder import Sweep, SweepFolder, Trial
 from replay_service.library.index import Library
 from replay_service.library.load import LoadReport, load
@@ -49,14 +49,14 @@ def subjects_in(source: Path, cleanup: ExitStack, warn: Warn) -> Subjects:
     sweep = folder.sweep()
     if missing := len(sweep.trials) * len(sweep.settings.levels) - sum(1 for _ in folder.trials(sweep)):
         raise UserError(f"the sweep in {source} lacks {missing} trials: finish it with `sweep --resume`")
-    known = _recordings_of(sweep, cleanup, warn)
+    known = _recordings_of(sweep, folder, cleanup, warn)
     return (_swept(folder, trial, known) for trial in folder.trials(sweep))
 
 
-def _recordings_of(sweep: Sweep, cleanup: ExitStack, warn: Warn) -> Recordings | None:
+def _recordings_of(sweep: Sweep, folder: SweepFolder, cleanup: ExitStack, warn: Warn) -> Recordings | None:
     try:
         recordings = Recordings(cleanup.enter_context(open_library(sweep.settings, LoadReport())))
-        if recordings.sha256() == sweep.recordings_sha256:
+        if are_those_of(sweep, folder, recordings, warn):
             return recordings
         cause = "they have changed"
     except UserError as error:

@@ -1,126 +1,192 @@
-"""Runs a level as one job of a harness such as Harbor, and saves each trial as its `result.json` appears."""
+"""Runs a level as one job of a harness, and saves each trial as its result appears."""
 
 import asyncio
-import os
+import re
+from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from replay_service.agents import trial_of
-from replay_service.agents.profile import LoggedTrial
+from replay_service.agents import PROFILES
+from replay_service.agents.common.harness import PinnedTrial, Relauncher, TrialResult, end_of_file
 from replay_service.experiments.sweep.level import LevelRun
-from replay_service.experiments.sweep_folder import Job, Planned, Trial
-from replay_service.files.records import LogError
+from replay_service.experiments.sweep.pairing import Pairing, paired
+from replay_service.experiments.sweep.results import ResultFinder, recorded_result
+from replay_service.experiments.sweep_folder import PASSING_REWARD, Job, Planned, Trial
 from replay_service.jsontext import without_surrogates
 from replay_service.process.guarded import Ending
 
 _POLL_SECONDS = 0.5
-_PASSING_REWARD = 1.0
+
+
+def relauncher_named(name: str) -> Relauncher:
+    harnesses = {profile.name: profile.harness for profile in PROFILES if profile.harness}
+    relauncher = harnesses[name].relauncher
+    assert relauncher is not None
+    return relauncher
 
 
 async def run_jobs(level: LevelRun) -> None:
-    """One job, unless a resume finds that tasks lack different numbers of trials: a harness takes one number."""
+    """The user's own harness takes one number of attempts, so it runs once for each number that tasks lack."""
+    if level.sweep.settings.harness:
+        if level.pending:
+            await _PinnedJob(level, relauncher_named(level.sweep.settings.harness)).run()
+        return
     by_task: defaultdict[str, list[Planned]] = defaultdict(list)
     for planned in level.pending:
         by_task[planned.instance].append(planned)
+    for instance, trials in level.trials_by_task().items():
+        if instance in by_task and len({planned.attempt for planned in trials}) > 1:
+            by_task[instance] = trials  # dealing starts at the first recording, so a resume needs them all again
     for attempts in sorted({len(trials) for trials in by_task.values()}, reverse=True):
         tasks = {instance: trials for instance, trials in by_task.items() if len(trials) == attempts}
-        await _JobRun(level, tasks, attempts).run()
+        await _DealtJob(level, tasks, attempts).run()
 
 
-class _JobRun:
-    def __init__(self, level: LevelRun, tasks: dict[str, list[Planned]], attempts: int) -> None:
-        self._level, self._waiting, self._attempts = level, tasks, attempts
+class _JobRun(ABC):
+    def __init__(self, level: LevelRun) -> None:
+        self._level = level
         self._run = level.new_run_id()
         self._folder = level.folder.job_folder(level.concurrency, self._run)
         self._work, self._log = self._folder / "work", self._folder / "job.log"
-        self._settled: set[Path] = set()
-        self._results: defaultdict[str, list[LoggedTrial]] = defaultdict(list)
-        self._unreadable: list[str] = []
+        self._finder = ResultFinder(self._work)
+        self._results: list[TrialResult] = []  # that belong to no saved trial yet
+        self._pending = {planned.number for planned in level.pending}
         self._over = False
 
+    @abstractmethod
+    def _prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
+        """The harness's command, and its own variables."""
+
+    @abstractmethod
+    async def _finish_trials(self, cause_of_missing: str | None) -> None:
+        """Save those whose results are in, and with a cause all the others too."""
+
     async def run(self) -> None:
-        level, task_list = self._level, self._folder / "tasks.txt"
+        level = self._level
         self._work.mkdir(parents=True)
-        task_list.write_bytes(without_surrogates("".join(f"{task}\n" for task in self._waiting)).encode())
-        harness = asyncio.create_task(self._run_harness(task_list))
+        harness = asyncio.create_task(self._run_harness(*self._prepare()))
         try:
             while not (await asyncio.wait([harness], timeout=_POLL_SECONDS))[0]:
-                self._find_results(final=False)
-                for task in [task for task in self._waiting if len(self._results[task]) >= self._attempts]:
-                    await self._finish_task(task, "")
+                self._results += [] if self._over else self._finder.new_results(final=False)
+                await self._finish_trials(None)
         finally:
             harness.cancel()
             with suppress(asyncio.CancelledError):
                 await harness
         ending = harness.result()
-        cause = ending.error or f"the harness exited with {ending.exit_code} and left no result.json for this trial"
-        for task in list(self._waiting):
-            await self._finish_task(task, "; ".join([cause, *self._unreadable[:1]]))
-        known = {planned.instance for planned in level.sweep.trials}
+        cause = ending.error or f"the harness exited with {ending.exit_code} and left no result for this trial"
+        last_words = (end_of_file(self._log) or "").strip().splitlines()[-1:] if ending.exit_code else []
+        causes = [cause, *self._finder.unreadable[:1], *(f"its log ends: {line[-300:]}" for line in last_words)]
+        await self._finish_trials("; ".join(causes))
         Job(
             concurrency=level.concurrency,
             run=self._run,
             exit_code=ending.exit_code,
             error=ending.error,
-            uncounted_results=[task for task, results in self._results.items() for _ in results],
-            other_calls=[call for call in await level.service.take_calls(self._run) if call.instance not in known],
+            uncounted_results=[result.instance_id for result in self._results],
+            other_calls=await level.service.take_calls(self._run),
         ).save(self._folder / "job.json")
 
-    async def _run_harness(self, task_list: Path) -> Ending:
+    async def _run_harness(self, command: Sequence[str], variables: Mapping[str, str]) -> Ending:
         level = self._level
         environment = level.service.environment(self._run) | {
             "REPLAY_RUN_ID": self._run,
             "REPLAY_CONCURRENCY": str(level.concurrency),
+            **variables,
+        }
+        async with level.launcher.run(command, environment, self._log) as ending:
+            # Before the harness is stopped: what it writes of the trials that we cut off is no verdict.
+            self._results += self._finder.new_results(final=True)
+            self._over = True
+        return ending
+
+    def _save(self, pairing: Pairing, run: str, cause_of_missing: str | None) -> None:
+        level, planned, result = self._level, pairing.planned, pairing.result
+        trial = Trial(
+            concurrency=level.concurrency,
+            number=planned.number,
+            instance=planned.instance,
+            attempt=planned.attempt,
+            run=run,
+            status="errored",
+            error=cause_of_missing,
+            log=level.relative(self._log),
+            calls=pairing.calls,
+            calls_shared=pairing.calls_shared,
+            paired_by_reward=pairing.by_reward,
+        )
+        if result:
+            self._results.remove(result)
+            trial.reward, trial.exception, trial.timed_out = result.reward, result.exception, result.timed_out
+            trial.started, trial.ended, trial.directory = result.started, result.ended, level.relative(result.folder)
+            trial.error = result.exception or "its result holds no single reward"
+            if result.reward is not None:
+                trial.status, trial.error = "passed" if result.reward >= PASSING_REWARD else "failed", None
+            if result.reward != planned.recorded_reward:
+                recorded = recorded_result(planned.source)
+                trial.verifier_output = result.verifier_output
+                trial.recorded_verifier_output = recorded.verifier_output if recorded else None
+        if planned.number in self._pending:
+            level.finish(planned, trial)
+
+
+class _DealtJob(_JobRun):
+    """The user's own command. All its trials have one URL, so the service deals each task's recordings."""
+
+    def __init__(self, level: LevelRun, tasks: dict[str, list[Planned]], attempts: int) -> None:
+        super().__init__(level)
+        self._waiting, self._attempts = tasks, attempts
+
+    def _prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
+        task_list = self._folder / "tasks.txt"
+        task_list.write_bytes(without_surrogates("".join(f"{task}\n" for task in self._waiting)).encode())
+        return self._level.sweep.settings.command, {
             "REPLAY_ATTEMPTS": str(self._attempts),
             "REPLAY_TASKS_FILE": str(task_list),
             "REPLAY_JOB_DIR": str(self._work),
         }
-        async with level.launcher.run(level.sweep.settings.command, environment, self._log) as ending:
-            # Before the harness is stopped: what it writes of the trials that we cut off is no verdict.
-            self._find_results(final=True)
-            self._over = True
-        return ending
 
-    def _find_results(self, final: bool) -> None:
-        """While the harness runs, a file may be half written, and a trial that errored may be tried again."""
-        if self._over:
-            return
-        for parent, folders, files in os.walk(self._work):
-            folder = Path(parent)
-            if folder not in self._settled and "result.json" in files:
-                try:
-                    result = trial_of(folder / "agent" / "trajectory.json")
-                except LogError as error:
-                    result = None
-                    self._unreadable += [str(error)] if final else []
-                if result and result.logs.parent == folder.resolve() and (final or result.reward is not None):
-                    self._settled.add(folder)
-                    self._results[result.instance_id].append(result)
-            # A trial's own files may hold anything, a result.json too.
-            is_trial = folder in self._settled or {"agent", "verifier"} <= set(folders)
-            folders[:] = [] if is_trial else sorted(folders)
+    async def _finish_trials(self, cause_of_missing: str | None) -> None:
+        level, by_task = self._level, defaultdict(list)
+        for result in self._results:
+            by_task[result.instance_id].append(result)
+        for task in [task for task in self._waiting if cause_of_missing or len(by_task[task]) >= self._attempts]:
+            calls = await level.service.take_calls(self._run, task)
+            results = by_task[task][: self._attempts]
+            for pairing in paired(self._waiting.pop(task), results, calls, level.recordings):
+                self._save(pairing, self._run, cause_of_missing)
 
-    async def _finish_task(self, task: str, cause_of_missing: str) -> None:
-        level, found = self._level, self._results[task]
-        calls = await level.service.take_calls(self._run, task)
-        for index, planned in enumerate(self._waiting.pop(task)):
-            result = found.pop(0) if found else None
-            reward, error = None, cause_of_missing
-            if result:
-                reward, error = result.reward, result.failure or "its result.json holds no single reward"
-            trial = Trial(
-                concurrency=level.concurrency,
-                number=planned.number,
-                instance=task,
-                attempt=None,
-                run=self._run,
-                status="errored" if reward is None else "passed" if reward >= _PASSING_REWARD else "failed",
-                error=error if reward is None else None,
-                reward=reward,
-                directory=level.relative(result.logs.parent) if result else None,
-                log=level.relative(self._log),
-                calls=[] if index else calls,
-                calls_shared=self._attempts > 1,
+
+class _PinnedJob(_JobRun):
+    """The recorded job's own harness. Each trial's URL names its recording, and its folder's name its run id."""
+
+    def __init__(self, level: LevelRun, relauncher: Relauncher) -> None:
+        super().__init__(level)
+        self._relauncher = relauncher
+        self._waiting: dict[str, tuple[Planned, str]] = {}  # with its run id, by the name of its folder
+        for planned in level.pending:
+            run, task = level.new_run_id(), re.sub(r"[^A-Za-z0-9_-]+", "-", planned.instance.rpartition("/")[2])
+            self._waiting[f"{task[:32].strip('_-') or 'task'}__{run[-12:]}"] = planned, run
+
+    def _prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
+        level, settings = self._level, self._level.sweep.settings
+        trials = [
+            PinnedTrial(
+                name=name,
+                recorded_log=Path(planned.source or ""),
+                variables=level.service.base_urls(run, planned.instance, planned.attempt),
             )
-            level.finish(planned, trial)
+            for name, (planned, run) in self._waiting.items()
+        ]
+        launch = self._relauncher.prepare(trials, level.concurrency, self._folder, self._work, Path(settings.directory))
+        program, *arguments = settings.command
+        return [program, *launch.arguments, *arguments], launch.variables
+
+    async def _finish_trials(self, cause_of_missing: str | None) -> None:
+        results = {result.folder.name: result for result in self._results}
+        for name in [name for name in self._waiting if cause_of_missing or name in results]:
+            planned, run = self._waiting.pop(name)
+            calls = await self._level.service.take_calls(run)
+            self._save(Pairing(planned, results.get(name), calls=calls), run, cause_of_missing)

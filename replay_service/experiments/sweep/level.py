@@ -26,5 +26,11 @@ class LevelRun:
         """Fresh for each try, so that the calls of one that was killed never count."""
         return f"{self.sweep.id}-{secrets.token_hex(6)}"
 
+    def trials_by_task(self) -> dict[str, list[Planned]]:
+        by_task: dict[str, list[Planned]] = {}
+        for planned in self.sweep.trials:
+            by_task.setdefault(planned.instance, []).append(planned)
+        return by_task
+
     def relative(self, path: Path) -> str:
         return str(path.relative_to(self.folder.path))

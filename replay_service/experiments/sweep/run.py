@@ -5,16 +5,16 @@ import resource
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from replay_service.errors import UserError
-from replay_service.experiments.recordings import Recordings, open_library
+from replay_service.experiments.recordings import Recordings, are_those_of, files_sha256, open_library
 from replay_service.experiments.report.figures import Report, report_of_sweep
-from replay_service.experiments.sweep.jobs import run_jobs
+from replay_service.experiments.sweep.jobs import relauncher_named, run_jobs
 from replay_service.experiments.sweep.level import LevelRun
 from replay_service.experiments.sweep.plan import plan
 from replay_service.experiments.sweep.service import sweep_service
@@ -32,7 +32,7 @@ _SPARE_DESCRIPTORS = 64
 class Progress(Protocol):
     def warn(self, text: str) -> None: ...
     def level_started(self, concurrency: int, kept: Counter[str], total: int) -> None: ...
-    def trial_ended(self, trial: Trial) -> None: ...
+    def trial_ended(self, trial: Trial, planned: Planned) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -42,20 +42,26 @@ class SweepResult:
     was_complete: bool = False  # a resume found nothing to do
 
 
-def start(settings: SweepSettings, output: Path, progress: Progress) -> SweepResult:
+def start(settings: SweepSettings, output: Path, progress: Progress, upstream: Mapping[str, str]) -> SweepResult:
+    """`upstream` has the service's variables for a real model. They may hold a key, so they are never saved."""
     folder, loaded = SweepFolder(output), LoadReport()
     _check_output(folder, settings)
     with open_library(settings, loaded) as library, _disk_errors(folder):
         recordings = Recordings(library)
         trials = plan(settings, recordings)
         sweep = Sweep(id=secrets.token_hex(4), settings=settings, recordings_sha256=recordings.sha256(), trials=trials)
+        sweep.files_sha256 = files_sha256(settings)
         _tell_what_is_left_out(loaded, trials, progress)
+        if settings.harness:
+            logs, directory = [Path(planned.source or "") for planned in trials], Path(settings.directory)
+            for warning in relauncher_named(settings.harness).check(logs, settings.command[1:], directory):
+                progress.warn(warning)
         make_fresh_folder(folder.path, LOCKS)
         with folder.locked() as held:
             _check_output(folder, settings)  # another sweep may have come and gone
             sweep.save(folder.settings_file)
             try:
-                return _SweepRun(sweep, folder, progress).to_the_end(recordings, held)
+                return _SweepRun(sweep, folder, progress).to_the_end(recordings, held, upstream)
             except UserError:
                 if not (folder.path / "levels").exists():  # the service refused an option: free the name again
                     shutil.rmtree(folder.journal, ignore_errors=True)
@@ -63,7 +69,7 @@ def start(settings: SweepSettings, output: Path, progress: Progress) -> SweepRes
                 raise
 
 
-def resume(path: Path, progress: Progress) -> SweepResult:
+def resume(path: Path, progress: Progress, upstream: Mapping[str, str]) -> SweepResult:
     folder = SweepFolder(path)
     sweep = folder.sweep()
     with _disk_errors(folder), folder.locked() as held:
@@ -74,12 +80,12 @@ def resume(path: Path, progress: Progress) -> SweepResult:
             raise UserError(f"the sweep's commands ran in {sweep.settings.directory}, which is gone")
         with open_library(sweep.settings, LoadReport()) as library:
             recordings = Recordings(library)
-            if recordings.sha256() != sweep.recordings_sha256:
+            if not are_those_of(sweep, folder, recordings, progress.warn):
                 raise UserError(
                     f"the recordings in {', '.join(sweep.settings.paths)} have changed since the sweep began: "
                     "restore them, or start a new sweep"
                 )
-            return run.to_the_end(recordings, held)
+            return run.to_the_end(recordings, held, upstream)
 
 
 class _SweepRun:
@@ -96,10 +102,10 @@ class _SweepRun:
     def pending(self, concurrency: int) -> list[Planned]:
         return [planned for planned in self._sweep.trials if Slot(concurrency, planned.number) not in self._finished]
 
-    def to_the_end(self, recordings: Recordings, held: int) -> SweepResult:
+    def to_the_end(self, recordings: Recordings, held: int, upstream: Mapping[str, str]) -> SweepResult:
         _allow_descriptors(2 * min(max(self._sweep.settings.levels), len(self._sweep.trials)) + _SPARE_DESCRIPTORS)
         try:
-            asyncio.run(self._run_levels(recordings, held))
+            asyncio.run(self._run_levels(recordings, held, upstream))
         except KeyboardInterrupt:
             self.save_results()
             raise
@@ -110,11 +116,11 @@ class _SweepRun:
         report.save(self._folder.results_file)
         return report
 
-    async def _run_levels(self, recordings: Recordings, held: int) -> None:
+    async def _run_levels(self, recordings: Recordings, held: int, upstream: Mapping[str, str]) -> None:
         sweep, folder, settings = self._sweep, self._folder, self._sweep.settings
         grace = _JOB_GRACE_SECONDS if settings.job else _TRIAL_GRACE_SECONDS
         launcher = Launcher(Path(settings.directory), settings.timeout, grace, [held])
-        async with sweep_service(settings, folder.journal, held) as service:
+        async with sweep_service(settings, folder, held, upstream) as service:
             await asyncio.sleep(0)  # a Ctrl-C while the service loaded takes effect here
             for concurrency in settings.levels:
                 kept = Counter(status for slot, status in self._finished.items() if slot.concurrency == concurrency)
@@ -126,7 +132,7 @@ class _SweepRun:
     def _finish(self, planned: Planned, trial: Trial) -> None:
         trial.earlier_errors = self._errors.get(Slot(trial.concurrency, trial.number), [])
         self._folder.save_trial(planned, trial)
-        self._progress.trial_ended(trial)
+        self._progress.trial_ended(trial, planned)
 
 
 def _check_output(folder: SweepFolder, settings: SweepSettings) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import secrets
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from urllib.parse import quote, urlsplit
@@ -13,7 +13,7 @@ import httpx
 
 from replay_service import jsontext
 from replay_service.errors import UserError
-from replay_service.experiments.sweep_folder import SweepSettings
+from replay_service.experiments.sweep_folder import SweepFolder, SweepSettings
 from replay_service.files import journal
 from replay_service.process.environment import inherited, pointing_at
 from replay_service.process.service import ServiceProcess, metric_in, running_service
@@ -33,10 +33,19 @@ class SweepService:
 
     def environment(self, run: str, instance: str | None = None, attempt: int | None = None) -> dict[str, str]:
         """Ours, with every variable that points an agent at a model pointing here."""
+        url = self._url_of(run, instance, attempt)
+        return inherited() | pointing_at(url, self._key) | {"REPLAY_API_KEY": self._key}
+
+    def base_urls(self, run: str, instance: str, attempt: int | None) -> dict[str, str]:
+        """Just the variables that hold a URL."""
+        url = self._url_of(run, instance, attempt)
+        return {name: value for name, value in pointing_at(url, self._key).items() if value.startswith(url)}
+
+    def _url_of(self, run: str, instance: str | None, attempt: int | None) -> str:
         url = f"{self._url}/runs/{quote(run, safe='')}"
         if instance is not None:
             url += f"/instances/{quote(instance, safe='', errors='replace')}/attempts/{attempt}"
-        return inherited() | pointing_at(url, self._key) | {"REPLAY_API_KEY": self._key}
+        return url
 
     async def take_calls(self, run: str, instance: str | None = None) -> list[journal.JournalCall]:
         """The run's calls so far, each given once. Raises UserError if the service cannot vouch for them."""
@@ -73,8 +82,10 @@ class SweepService:
 
 
 @asynccontextmanager
-async def sweep_service(settings: SweepSettings, folder: Path, held: int) -> AsyncIterator[SweepService]:
-    key = f"sk-replay-{secrets.token_hex(16)}"
+async def sweep_service(
+    settings: SweepSettings, sweep: SweepFolder, held: int, upstream: Mapping[str, str]
+) -> AsyncIterator[SweepService]:
+    folder, key = sweep.journal, f"sk-replay-{secrets.token_hex(16)}"
     earlier_files = list(folder.glob(journal.FILE_PATTERN))
     arguments = [
         "serve",
@@ -87,9 +98,12 @@ async def sweep_service(settings: SweepSettings, folder: Path, held: int) -> Asy
         *(f"--exclude-task={glob}" for glob in settings.excluded_tasks),
         *(["--include-errored"] if settings.include_errored else []),
         *settings.serve_options,
+        *([f"--output={sweep.live_runs}"] if settings.keeps_live_runs else []),
         *settings.paths,
     ]
-    with running_service(arguments, {"REPLAY_API_KEY": key}, guarded=True, held=[held]) as process:
+    with running_service(
+        arguments, {"REPLAY_API_KEY": key, **(upstream if settings.forwards else {})}, guarded=True, held=[held]
+    ) as process:
         url = process.url
         if host := settings.reachable_host:
             url = f"http://{f'[{host}]' if ':' in host else host}:{urlsplit(url).port}"

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from replay_service.agents.common.harness import end_of_file
 from replay_service.experiments.calls import is_miss
 from replay_service.experiments.prompts import prompt_of
 from replay_service.experiments.sweep.level import LevelRun
@@ -69,4 +70,5 @@ async def _run_trial(level: LevelRun, planned: Planned) -> Trial:
         directory=level.relative(work),
         log=level.relative(log),
         calls=calls,
+        verifier_output=end_of_file(folder / "verify.log") if settings.verify and not passed else None,
     )

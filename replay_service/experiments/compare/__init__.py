@@ -1,0 +1,1 @@
+"""What differs between two sweeps, or between a sweep and recordings."""
