@@ -31,10 +31,12 @@ class NearestExcerpt(msgspec.Struct):
         recorded, sent = nearest.recorded, nearest.sent
         start = shared_length(recorded, sent)
         shared_end = shared_length(recorded[start:][::-1], sent[start:][::-1])
-        before, after = recorded[:start], recorded[len(recorded) - shared_end :]
+        middles = [text[start : len(text) - shared_end] for text in (recorded, sent)]
         # Whole words are easier to read.
-        start -= _length_of(_LAST_WORD.search(before[-_AROUND:]))
-        shared_end -= _length_of(_FIRST_WORD.match(after))
+        if any(middle[:1].isalnum() for middle in middles) or not all(middles):
+            start -= _length_of(_LAST_WORD.search(recorded[:start][-_AROUND:]))
+        if any(middle[-1:].isalnum() for middle in middles):
+            shared_end -= _length_of(_FIRST_WORD.match(recorded, len(recorded) - shared_end))
         before, after = recorded[:start], recorded[len(recorded) - shared_end :]
         recorded, sent = (text[start : len(text) - shared_end] for text in (recorded, sent))
         is_cut = max(len(recorded), len(sent)) > _DIFFERING

@@ -8,6 +8,8 @@ from replay_service.server.metrics import OUTCOMES
 from replay_service.server.service import Service
 from replay_service.settings import Settings
 
+_TIME = "%b %d %H:%M:%S UTC"
+
 
 def status_of(service: Service) -> dict[str, Any]:
     """Values for `status.html`."""
@@ -32,9 +34,7 @@ def status_of(service: Service) -> dict[str, Any]:
             ("replies under way", int(metrics.total("active_streams")), ""),
             ("tokens served", metrics.counts("tokens")[()], ""),
         ],
-        "incidents": [
-            (time.strftime("%b\xa0%d\xa0%H:%M:%S", time.gmtime(i.time)), i) for i in service.incidents.latest()
-        ],
+        "incidents": [(time.strftime(_TIME, time.gmtime(i.time)), i) for i in service.incidents.latest()],
         "outcomes": outcomes,
         "misses": misses,
         "divergences": divergences,

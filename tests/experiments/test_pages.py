@@ -6,20 +6,23 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from itertools import count
 from types import SimpleNamespace
 from urllib.parse import urljoin
 
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
-from support import BASH, chat_body, history, result, serving, store, task, trajectory, turn, user
+from support import BASH, ManualClock, wait_until, chat_body, history, result, serving, store, task, trajectory, turn, user
 from sweeping import Workplace, cli
 from toy_agent import HOSTILE
 
 from replay_service import create_app
 from replay_service.library.index import Library
-from replay_service.server.incidents import KEPT
+from replay_service.matching.outcome import Nearest
+from replay_service.server.incidents import KEPT, NearestExcerpt
 from replay_service.server.viewer import effort
+from replay_service.server.viewer.marking import marked
 from replay_service.trajectory import (
     OTHER_API,
     Attachment,
@@ -37,6 +40,7 @@ from replay_service.trajectory import (
 )
 
 SHOWN = HOSTILE.replace("\x1b", r"\x1b")
+WORDS = " ".join(f"w{n}" for n in range(900))
 HOSTILE_ID = "\"><b id='injected'>é"
 _OUR_OWN = re.compile(r"data:,$|metrics$|\./[?#]|recording(?:-turn|-text)?(?:\?|$)")
 _QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -159,8 +163,7 @@ class Browser:
 
 
 @pytest.fixture
-def browse(tmp_path, monkeypatch):
-    monkeypatch.setattr(effort, "_REST_SECONDS", 0)
+def browse(tmp_path):
     return lambda *trajectories, **options: Browser(store(tmp_path / "store.jsonl", *trajectories), **options)
 
 
@@ -296,7 +299,7 @@ def test_attempts_and_sub_agents_are_linked(browse):
     assert "ay done" in browser.click("The main run").texts("tag", "pre")
 
 
-@pytest.mark.parametrize("filler", ["", " ".join(f"w{n}" for n in range(900))])
+@pytest.mark.parametrize("filler", ["", WORDS], ids=["short", "long"])
 def test_a_miss_links_to_the_nearest_recording_with_the_difference_marked(browse, filler):
     text = f"{filler} Paint the {{}} fence before the {{}} comes. {filler}"
     browser = browse(task("other"), trajectory(user(text.format("red", "rain")), turn("Painted.")))
@@ -308,6 +311,22 @@ def test_a_miss_links_to_the_nearest_recording_with_the_difference_marked(browse
     for _ in range(KEPT):
         browser.ask(user("Hello"))
     assert "no longer kept" in browser.open(browser.url).texts("id", "difference")[0]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "sent", "marks"),
+    [
+        ("the cats sat", "the cars sat", [("cats ", "cars ")]),
+        ("one two", "one two three", [("two", "two three")]),
+        ("a\nb", "a\n\nb", [("", "\n")]),
+        (f"old {WORDS} end", f"much newer {WORDS} stop", [("old ", "much newer ")]),
+        ("start. end", f"start. {'x' * 5000} end", [("", "x" * 1200)]),
+    ],
+    ids=["inside a word", "at the end", "white space", "two changes far apart", "a long insertion"],
+)
+def test_marks_cover_whole_words_and_nothing_that_only_the_cut_made(recorded, sent, marks):
+    excerpt = NearestExcerpt.of(Nearest(SimpleNamespace(id="id"), None, "the task", recorded, sent))
+    assert [(stretch.recorded, stretch.sent) for stretch in marked(excerpt) if stretch.differs] == marks
 
 
 def test_a_divergence_opens_at_its_turn(browse):
@@ -331,11 +350,13 @@ def test_no_cut_leaves_part_of_a_key(serve):
     assert not re.search("Q7|Z9|sk-", status + recording + fields + served.http.get("/incidents", headers=headers).text)
 
 
-def test_a_page_rests_after_each_millisecond_of_work(monkeypatch):
-    worked, rests = [0], []
-    monkeypatch.setattr(effort, "_shift", effort._Shift())
-    clock = SimpleNamespace(thread_time=lambda: worked[0] * 0.0004, sleep=lambda _: rests.append(worked[0]))
-    monkeypatch.setattr(effort, "time", clock)
-    for _ in effort.with_rests(range(9)):
-        worked[0] += 1
-    assert rests == [1, 4, 7]
+def test_a_page_rests_only_while_replies_are_under_way(serve, monkeypatch):
+    rests, ticks = [], count()
+    monkeypatch.setattr(effort, "time", SimpleNamespace(thread_time=lambda: next(ticks), sleep=rests.append))
+    served = serve(recorded := task("a"), clock=ManualClock(), inter_token_time=10)
+    served.http.get("/")
+    assert not rests
+    with served.http.stream("POST", "/v1/chat/completions", json=chat_body(history(recorded, 0), stream=True)):
+        wait_until(lambda: served.metric("replay_active_streams"))
+        served.http.get("/")
+    assert rests

@@ -45,7 +45,7 @@ def of_part(part: Part) -> Block:
     if isinstance(part, Text):
         return Block(kind="assistant", heading="refusal" if part.refusal else "reply", text=part.text)
     if isinstance(part, Reasoning):
-        note = "redacted" if part.redacted else "" if not part.signature else "signed" if part.text else "encrypted"
+        note = "redacted" if part.redacted else "encrypted" if part.signature and not part.text else ""
         return Block(kind="reasoning", heading="reasoning", text=part.text, note=note)
     if isinstance(part, ToolCall):
         name = f"{part.namespace}.{part.name}" if part.namespace else part.name

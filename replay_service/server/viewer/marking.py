@@ -5,6 +5,7 @@ from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from replay_service.server.incidents import NearestExcerpt
+from replay_service.server.viewer.effort import resting_inside
 
 _WORDS = re.compile(r"\w+ ?|\W")
 _FEWEST_SHARED = 4  # characters. Fewer between two changes are chance, and would only break up the mark
@@ -23,7 +24,9 @@ def marked(excerpt: NearestExcerpt) -> list[Stretch]:
     if excerpt.after is None:  # the cut may have split a word
         then, now = then[:-1] or then, now[:-1] or now
     stretches = [Stretch(excerpt.before, excerpt.before, differs=False)]
-    for action, start, stop, sent_start, sent_stop in SequenceMatcher(None, then, now).get_opcodes():
+    with resting_inside():
+        edits = SequenceMatcher(None, then, now).get_opcodes()
+    for action, start, stop, sent_start, sent_stop in edits:
         old, new = "".join(then[start:stop]), "".join(now[sent_start:sent_stop])
         differs = action != "equal" or (len(old) < _FEWEST_SHARED and stretches[-1].differs and stop < len(then))
         if differs and stretches[-1].differs:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any
 
 from fastapi import FastAPI
@@ -13,7 +14,8 @@ from replay_service.identity import REDACTED
 from replay_service.recorder.secrets import configured_secrets, secrets_of
 from replay_service.server.service import Service
 from replay_service.server.status_page import status_of
-from replay_service.server.viewer.effort import with_rests
+from replay_service.server.viewer.effort import rest_while, resting_inside, with_rests
+from replay_service.server.metrics import Metrics
 from replay_service.server.viewer.recording_pages import NotLoaded, RecordingPages
 from replay_service.server.viewer.tasks import TaskCatalogue
 
@@ -24,22 +26,31 @@ _HEADERS = {"cache-control": "no-store", "referrer-policy": "no-referrer"}
 class _Renderer:
     """Has threads of its own: pages never take those on which replies are prepared."""
 
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_PAGES_AT_ONCE, "page")
+    def __init__(self, metrics: Metrics) -> None:
+        self._threads = ThreadPoolExecutor(
+            _PAGES_AT_ONCE, "page", initializer=lambda: rest_while(lambda: metrics.total("active_streams"))
+        )
+        self._compiled: set[str] = set()
 
     async def page(self, template: str, values: Callable[[], dict[str, Any]]) -> Response:
         def render() -> Response:
             try:
-                pieces, status = pages.pieces(template, **values()), 200
+                return HTMLResponse(self._filled(template, values()), 200, _HEADERS)
             except NotLoaded as error:
-                pieces, status = pages.pieces("missing.html", message=str(error)), 404
-            return HTMLResponse(b"".join(piece.encode() for piece in with_rests(pieces)), status, _HEADERS)
+                return HTMLResponse(self._filled("missing.html", {"message": str(error)}), 404, _HEADERS)
 
         return await asyncio.get_running_loop().run_in_executor(self._threads, render)
 
+    def _filled(self, template: str, values: dict[str, Any]) -> bytes:
+        """A template's first use compiles it, which is the work of ten pages."""
+        with nullcontext() if template in self._compiled else resting_inside():
+            page = b"".join(piece.encode() for piece in with_rests(pages.pieces(template, **values)))
+        self._compiled.add(template)
+        return page
+
 
 def add_viewer(app: FastAPI, service: Service) -> None:
-    library, renderer, without_keys = service.library, _Renderer(), _key_remover(service)
+    library, renderer, without_keys = service.library, _Renderer(service.metrics), _key_remover(service)
     tasks = TaskCatalogue(library, without_keys) if library else None
 
     @app.get("/", summary="The status page, with the tasks", tags=["service"], response_class=HTMLResponse)
