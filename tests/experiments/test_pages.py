@@ -13,7 +13,20 @@ from urllib.parse import urljoin
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
-from support import BASH, ManualClock, wait_until, chat_body, history, result, serving, store, task, trajectory, turn, user
+from support import (
+    BASH,
+    ManualClock,
+    chat_body,
+    history,
+    result,
+    serving,
+    store,
+    task,
+    trajectory,
+    turn,
+    user,
+    wait_until,
+)
 from sweeping import Workplace, cli
 from toy_agent import HOSTILE
 

@@ -3,7 +3,7 @@
 import sys
 
 from replay_service import pages
-from replay_service.experiments.compare.comparison import SideBySide, VerdictDifference, VerdictCounts
+from replay_service.experiments.compare.comparison import SideBySide, VerdictCounts, VerdictDifference
 from replay_service.experiments.report.causes import IN_WORDS
 from replay_service.experiments.report.findings import duration, interval
 

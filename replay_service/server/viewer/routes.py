@@ -12,10 +12,10 @@ from fastapi.responses import HTMLResponse, Response
 from replay_service import pages
 from replay_service.identity import REDACTED
 from replay_service.recorder.secrets import configured_secrets, secrets_of
+from replay_service.server.metrics import Metrics
 from replay_service.server.service import Service
 from replay_service.server.status_page import status_of
 from replay_service.server.viewer.effort import rest_while, resting_inside, with_rests
-from replay_service.server.metrics import Metrics
 from replay_service.server.viewer.recording_pages import NotLoaded, RecordingPages
 from replay_service.server.viewer.tasks import TaskCatalogue
 
