@@ -95,7 +95,7 @@ def test_a_failed_import_leaves_the_old_output(run, tmp_path):
     assert (output.read_text(), len(list(tmp_path.iterdir()))) == ("old", 3)
 
 
-def test_inspect_reports_each_problem_and_strict_fails_on_any(run, tmp_path):
+def test_inspect_reports_each_problem_and_strict_passes_what_will_replay(run, tmp_path):
     unnamed = trajectory(user("no id"), turn("x", usage=None, rebuilt=True))
     path = store(tmp_path / "s.jsonl", task("a"), task("b"), task("b"), unnamed)
     rows = json.loads(run("inspect", path, "--json")[1])
@@ -105,7 +105,21 @@ def test_inspect_reports_each_problem_and_strict_fails_on_any(run, tmp_path):
         *[("b", 3, 2, 30, True, ["duplicate id"])] * 2,
         (None, 1, 0, None, True, ["missing id", "missing usage", "rebuilt turns"]),
     ]
-    assert [run("inspect", path, *more)[0] for more in ([], ["--strict"], ["--strict", "--task", "a"])] == [0, 1, 0]
+    assert run("inspect", path, "--strict")[0] == 0
+    twins = store(tmp_path / "t.jsonl", *(trajectory(user("Go."), turn(name), instance_id=name) for name in "ab"))
+    assert [row["blocking"] for row in json.loads(run("inspect", twins, "--json")[1])] == [["shared text"]] * 2
+    assert [run("inspect", twins, *more)[0] for more in ([], ["--strict"], ["--strict", "--task", "a"])] == [0, 1, 0]
+
+
+def test_inspect_strict_fails_on_a_warning_or_a_skipped_log_but_not_on_other_files(run, tmp_path):
+    whole = store(tmp_path / "a.jsonl", task("a")).read_text()
+    (tmp_path / "result.json").write_text('{"n_trials": 1}')
+    status, _, errors = run("inspect", tmp_path, "--strict")
+    assert (status, errors[:12]) == (0, "1 other file")
+    for content, said in ((whole + '{"id', "warning: "), (whole + "{\n" + whole, "Skipped 1, damaged: ")):
+        (tmp_path / "b.jsonl").write_text(content)
+        status, _, errors = run("inspect", tmp_path, "--strict", "--skip-damaged")
+        assert (status, errors.startswith(f"{said}{tmp_path}/b.jsonl:")) == (1, True)
 
 
 def test_inspect_prints_users_text_as_text(run, tmp_path):

@@ -65,7 +65,7 @@ def import_logs(
 def inspect(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folders of logs.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list, not a table.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any trajectory has a problem.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on a problem or a warning.")] = False,
     show: Annotated[str | None, typer.Option("--show", metavar="ID", help="Print this task turn by turn.")] = None,
     **options: object,
 ) -> None:
@@ -84,31 +84,44 @@ def inspect(
         else:
             _print_table(rows)
     print(*_left_out(report), sep="", end="", file=sys.stderr)
-    if strict and any(row.problems for row in rows):
+    if strict and (report.warnings or report.unread or any(row.blocking for row in rows)):
         raise typer.Exit(1)
 
 
 def _left_out(report: LoadReport) -> Iterable[str]:
-    for warning in report.warnings:
+    for warning in dict.fromkeys(report.warnings):
         yield f"warning: {printable(warning)}\n"
+    unread = dict.fromkeys(report.unread)
+    for reason in unread:
+        yield f"Skipped 1, {printable(reason)}\n"
     by_reason: defaultdict[str, list[Path]] = defaultdict(list)
     for path, reason in report.skipped:
-        by_reason[reason].append(path)
+        if reason not in unread:
+            by_reason[reason].append(path)
     for reason, paths in by_reason.items():
-        files = list(dict.fromkeys(map(str, paths)))
-        more = f" and {len(files) - _EXAMPLES} more" if len(files) > _EXAMPLES else ""
-        yield printable(f"Skipped {len(paths)}, {reason}: {', '.join(files[:_EXAMPLES])}{more}") + "\n"
+        yield printable(f"Skipped {len(paths)}, {reason}: {_examples(paths)}") + "\n"
+    if others := [path for path, _ in report.passed_over]:
+        others.sort(key=lambda path: ".jsonl" not in path.suffixes)  # the likeliest to be a log in another format
+        kinds = "in no format that we read, or with a run that another file holds"
+        yield printable(f"{counted(len(others), 'other file')}, {kinds}: {_examples(others)}") + "\n"
+
+
+def _examples(paths: list[Path]) -> str:
+    files = list(dict.fromkeys(map(str, paths)))
+    return ", ".join(files[:_EXAMPLES]) + (f" and {len(files) - _EXAMPLES} more" if len(files) > _EXAMPLES else "")
 
 
 def _print_table(rows: list[Summary]) -> None:
     from rich.table import Column, Table
 
     numbers = [Column(title, justify="right") for title in ("ATTEMPT", "TURNS", "CALLS", "TOKENS", "REWARD")]
-    table = Table(Column("INSTANCE", overflow="fold"), "AGENT", *numbers, "PROBLEMS", box=None, pad_edge=False)
+    table = Table(Column("INSTANCE", overflow="fold"), "AGENT", *numbers, "PROBLEMS", "NOTES", box=None, pad_edge=False)
     for row in rows:
         name = row.key + (" (sub-agent)" if row.sub_agent else "")
         cells = name, row.agent, row.attempt, row.turns, row.tool_calls, row.completion_tokens, row.reward
-        table.add_row(*(printable("-" if cell is None else str(cell)) for cell in cells), ", ".join(row.problems))
+        notes = [problem for problem in row.problems if problem not in row.blocking]
+        findings = ", ".join(row.blocking), ", ".join(notes)
+        table.add_row(*(printable("-" if cell is None else str(cell)) for cell in cells), *findings)
     console().print(table)
     print(f"\n{counted(len(rows), 'trajectory', 'trajectories')}, {counted(sum(row.turns for row in rows), 'turn')}.")
     for problem, count in Counter(problem for row in rows for problem in row.problems).items():

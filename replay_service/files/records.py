@@ -1,28 +1,29 @@
-"""The JSON records of a file, however it was saved: JSONL, one document or an array; BOM, UTF-16, gzip."""
+"""The JSON records of a file, however it was saved: JSONL, one document or an array, or Parquet's rows."""
 
-import codecs
-import gzip
-import io
 import json
 import re
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 import msgspec
 
 from replay_service import jsontext
 from replay_service.errors import UserError
+from replay_service.files import unpacking
+from replay_service.files.parquet import ExtraMissing
 
 T = TypeVar("T")
 
-_BUFFER_BYTES = 1 << 20
 _CONSOLE_SUFFIXES = (".log", ".txt")  # captured output, where a harness mixes stderr in
 _ARRAY = re.compile(rb"\s*\[")
 _RECORD = re.compile(rb'\s*\[?\s*\{\s*"')
 _INDENTED = re.compile(rb'\s*(\{\s*\n\s*"|\[\s*\n\s*[{\[]|\[\s*\{\s*\n|[{\[].*[,\[]\s*\n)')
+_OPENS_DOCUMENT = re.compile(rb"\s*(\[|\{\s*$)")
+_SPLICE = re.compile(r'(?<![:,\[\s])\{"')  # an object where JSON allows none
+_MOST_SPLICES = 8
 
 
 class LogError(UserError):
@@ -32,11 +33,16 @@ class LogError(UserError):
         self.cause = cause
 
 
+class BeyondReach(LogError):
+    """The file may be sound, but it passes a limit or needs a package that is not installed."""
+
+
 class LogFile:
-    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, warn: Callable[[str], None], one_record_a_line: bool = False) -> None:
         self.path = path
         self.line: int | None = None  # of the record last handed out
         self.raw: bytes | None = None  # that record's text, where it is a whole line
+        self.one_record_a_line = one_record_a_line  # a line that is not JSON then costs only itself
         self._warn = warn
 
     def error(self, cause: str) -> LogError:
@@ -46,8 +52,14 @@ class LogFile:
         self._warn(str(self.error(cause)))
 
     @property
+    def plain_name(self) -> Path:
+        """The file's name without the suffix of its compression."""
+        name = Path(self.path.name)
+        return Path(name.stem) if name.suffix.lower() in unpacking.SUFFIXES else name
+
+    @property
     def suffix(self) -> str:
-        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+        return self.plain_name.suffix.lower()
 
     @property
     def is_console(self) -> bool:
@@ -55,8 +67,8 @@ class LogFile:
 
     def head(self, size: int = 65536) -> bytes:
         """The first bytes, as UTF-8."""
-        with self._open() as (stream, encoding):
-            return stream.read(size).decode(encoding, "replace").encode()
+        with self._open() as content:
+            return content.head(size)
 
     @overload
     def records(self) -> Iterator[Any]: ...
@@ -79,8 +91,8 @@ class LogFile:
 
     def _values(self, shape: Any) -> Iterator[Any]:
         """Arrays as they are, other values as `shape`."""
-        with self._open() as (stream, encoding):
-            lines = self._content(_utf8_lines(stream, encoding))
+        with self._open() as content:
+            lines = self._content(content.lines())
             first = True
             for self.line, line in lines:
                 self.raw = None
@@ -89,88 +101,115 @@ class LogFile:
                 except msgspec.ValidationError:
                     raise
                 except ValueError as error:
-                    if first:
-                        for value in self._documents([(self.line, line), *lines]):
+                    if first and (not self.one_record_a_line or _OPENS_DOCUMENT.match(line)):
+                        data = _joined(chain([(self.line, line)], lines), content.record_bytes)
+                        for value in self._documents(data):
                             yield value if isinstance(value, list) else jsontext.convert(value, shape)
-                    elif next(lines, None) is None and _is_torn(line):
+                    elif self.one_record_a_line and (line.endswith(b"\n") or not _is_torn(line)):
+                        yield from (jsontext.convert(value, shape) for value in self._salvage(line, error))
+                    elif not first and next(lines, None) is None and _is_torn(line):
                         self.warn("the last line is torn and was left out")
                     else:
                         raise self.error(f"not valid JSON: {_cause(error)}") from None
-                    return
-                first, self.raw = False, None if isinstance(value, list) else line
-                yield value
+                else:
+                    self.raw = None if isinstance(value, list) else line
+                    yield value
+                first = False
+
+    def _salvage(self, line: bytes, error: ValueError) -> list[Any]:
+        """The whole records of a line in which one write ran into another."""
+        text, whole = line.decode(errors="surrogateescape").strip(), []
+        decoder, end = json.JSONDecoder(), 0
+        for start in chain([0], (splice.start() for splice in islice(_SPLICE.finditer(text), _MOST_SPLICES))):
+            with suppress(ValueError, RecursionError):
+                value, stop = decoder.raw_decode(text, start)
+                if isinstance(value, dict) and start >= end and (start == end or stop == len(text)):
+                    text[start:stop].encode()  # raises for bytes that were not UTF-8
+                    whole.append(value)
+                    end = stop
+        outcome = "only its whole records were kept" if whole else "it was left out"
+        self.warn(f"the line is not valid JSON ({_cause(error)}), and {outcome}")
+        return whole
 
     def _content(self, lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
         """The numbered lines that hold something."""
-        console, warned = self.is_console and not _INDENTED.match(self.head()), False
-        for number, line in enumerate(lines, 1):
-            if line.isspace() or not line:
-                continue
-            if not console or _RECORD.match(line):
-                yield number, line
-            elif not warned:
-                warned = True
-                self._warn(str(LogError(self.path, number, "passed over console output, here and wherever it recurs")))
+        console, number, warned = self.is_console and not _INDENTED.match(self.head()), 0, False
+        try:
+            for number, line in enumerate(lines, 1):
+                if line.isspace() or not line:
+                    continue
+                if not console or _RECORD.match(line):
+                    yield number, line
+                elif not warned and b'{"' in line:
+                    warned, cause = True, "passed over console output that may hide a record, here and where it recurs"
+                    self._warn(str(LogError(self.path, number, cause)))
+        except unpacking.RecordTooLarge:
+            self.line = number + 1
+            raise
 
-    def _documents(self, lines: list[tuple[int, bytes]]) -> Iterator[Any]:
+    def _documents(self, data: bytearray) -> Iterator[Any]:
         """A file whose values span lines: one indented document, or several in a row."""
-        data = b"".join([line for _, line in lines])
         try:
             value = msgspec.json.decode(data)
         except (ValueError, RecursionError, msgspec.DecodeError):
-            yield from self._lenient_documents(data, lines)
+            yield from self._lenient_documents(data)
         else:
+            data.clear()
             yield value
 
-    def _lenient_documents(self, data: bytes, lines: list[tuple[int, bytes]]) -> Iterator[Any]:
+    def _lenient_documents(self, data: bytearray) -> Iterator[Any]:
         try:
             text = data.decode(errors="surrogatepass")
         except UnicodeDecodeError as error:
-            self.line = lines[data.count(b"\n", 0, error.start)][0]
+            self.line = data.count(b"\n", 0, error.start) + 1
             raise self.error(_cause(error)) from None
-        decoder, position, row = json.JSONDecoder(), 0, 0
+        decoder, position, line = json.JSONDecoder(), 0, 1
         while (start := _next_value(text, position)) < len(text):
-            row += text.count("\n", position, start)
-            self.line = lines[row][0]
+            self.line = line = line + text.count("\n", position, start)
             try:
                 value, position = decoder.raw_decode(text, start)
             except json.JSONDecodeError as error:
-                self.line = _damaged_line(lines, error.lineno)
+                # A JSONL file whose first line is cut short fails only on its second.
+                is_first_line = text.startswith('{"', start) and error.lineno == line + 1
+                self.line = line if is_first_line else min(error.lineno, text.rstrip().count("\n") + 1)
                 raise self.error(f"not valid JSON: {_cause(error)}") from None
             except (ValueError, RecursionError) as error:
                 raise self.error(f"not valid JSON: {error}") from None
-            row += text.count("\n", start, position)
+            line += text.count("\n", start, position)
             yield value
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[IO[bytes], str]]:
-        """The unpacked bytes, and their encoding."""
+    def _open(self) -> Iterator[unpacking.Unpacked]:
         try:
-            with self.path.open("rb", buffering=_BUFFER_BYTES) as raw:
-                packed = raw.read(2) == b"\x1f\x8b"
-                raw.seek(0)
-                with cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if packed else raw as stream:
-                    encoding = json.detect_encoding(stream.read(4))
-                    stream.seek(0)
-                    yield stream, encoding
-        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+            with unpacking.unpacked(self.path) as content:
+                yield content
+        except unpacking.RecordTooLarge:
+            cause = f"one record inflates to more than {unpacking.RECORD_BYTES >> 20} MiB, the limit in a packed file"
+            raise BeyondReach(self.path, self.line, f"{cause}: if that is right, unpack the file") from None
+        except MemoryError:
+            raise BeyondReach(self.path, self.line, "a record does not fit in this process's memory") from None
+        except ExtraMissing as error:
+            raise BeyondReach(self.path, None, str(error)) from None
+        except unpacking.ERRORS as error:
             raise self.error(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def quietly(path: Path) -> LogFile:
+def quietly(path: Path, one_record_a_line: bool = False) -> LogFile:
     """For a look ahead: the reading proper gives the warnings."""
-    return LogFile(path, lambda warning: None)
+    return LogFile(path, lambda warning: None, one_record_a_line)
 
 
-def _utf8_lines(stream: IO[bytes], encoding: str) -> Iterator[bytes]:
-    """Files joined with `cat` have a BOM at the start of each."""
-    if encoding.startswith("utf-8"):
-        for line in stream:
-            yield line.removeprefix(codecs.BOM_UTF8)
-    else:
-        with io.TextIOWrapper(stream, encoding, "surrogatepass", newline="\n") as text:
-            for decoded in text:
-                yield decoded.removeprefix("\ufeff").encode(errors="surrogatepass")
+def _joined(lines: Iterable[tuple[int, bytes]], limit: int) -> bytearray:
+    """Each line keeps its number."""
+    data, last = bytearray(), 0
+    for number, line in lines:
+        if len(data) + number - last - 1 + len(line) > limit:
+            data.clear()
+            raise unpacking.RecordTooLarge
+        data += b"\n" * (number - last - 1)
+        data += line
+        last = number
+    return data
 
 
 def _is_torn(line: bytes) -> bool:
@@ -191,13 +230,6 @@ def _next_value(text: str, position: int) -> int:
     while position < len(text) and text[position] in " \t\r\n":
         position += 1
     return position
-
-
-def _damaged_line(lines: list[tuple[int, bytes]], failed_row: int) -> int:
-    """A JSONL file whose first line is cut short fails only on its second."""
-    if failed_row == 2 and lines[0][1].startswith(b'{"'):
-        return lines[0][0]
-    return lines[min(failed_row, len(lines)) - 1][0]
 
 
 def _cause(error: ValueError) -> str:

@@ -22,6 +22,8 @@ from replay_service.library.neighbours import LoadedFiles
 from replay_service.trajectory import Trajectory
 
 NOT_A_LOG = "not a log"
+_DAMAGED, _UNREADABLE = "damaged: ", "unreadable: "
+_WAY_ROUND = "With --skip-damaged, serve, sweep, import and inspect go on without such a file"
 _REASONS_SHOWN = 10
 _TASK_MARKER = re.compile(r"# Task:\s*(?!\?(?:\s|$))\S")
 
@@ -29,8 +31,14 @@ _TASK_MARKER = re.compile(r"# Task:\s*(?!\?(?:\s|$))\S")
 @dataclass
 class LoadReport:
     read: Counter[str] = field(default_factory=Counter)  # trajectories, by format
-    skipped: list[tuple[Path, str]] = field(default_factory=list)  # each with its reason
+    skipped: list[tuple[Path, str]] = field(default_factory=list)  # what may hold a run, and why it is left out
+    passed_over: list[tuple[Path, str]] = field(default_factory=list)  # no loss: no logs, and second logs of a run
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def unread(self) -> list[str]:
+        """Why each file was skipped that could not be read. Each reason names its file."""
+        return [reason for _, reason in self.skipped if reason.startswith((_DAMAGED, _UNREADABLE))]
 
 
 def load(
@@ -69,22 +77,23 @@ def load_packed(
             if named[path]:
                 formats = ", ".join(reader.name for reader in recognition.READERS)
                 raise LogError(path, error.line, f"{error.cause} (formats: {formats})") from None
-            report.skipped.append((path, NOT_A_LOG if error.line else error.cause))
+            report.passed_over.append((path, NOT_A_LOG if error.line else error.cause))
         except LogError as error:
-            if not skip_damaged:
-                raise
-            report.skipped.append((path, f"damaged: {error}"))
+            is_foreign = isinstance(error, recognition.UnknownForm)
+            if not skip_damaged and (named[path] or not is_foreign):
+                raise UserError(f"{error}. {_WAY_ROUND}" if len(named) > 1 or not named[path] else str(error)) from None
+            report.skipped.append((path, f"{_UNREADABLE if is_foreign else _DAMAGED}{error}"))
     if not loaded:
-        raise UserError(_nothing_left(paths, report.skipped))
+        raise UserError(_nothing_left(paths, [*report.skipped, *report.passed_over]))
 
 
 def _load_file(
     path: Path, neighbours: LoadedFiles, report: LoadReport, include_errored: bool
 ) -> Iterator[tuple[str, Trajectory | Packed]]:
-    reader = recognition.recognise(path)
+    reader = neighbours.recognised(path)
     trial = None if reader is recognition.OWN_FORMAT else trial_of(path)
     if better := neighbours.better_log(path, reader, trial):
-        report.skipped.append((path, f"the same run as {better}"))
+        report.passed_over.append((path, f"the same run as {better}"))
         return
     empty = True
     for item in recognition.read(reader, LogFile(path, report.warnings.append)):

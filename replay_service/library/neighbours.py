@@ -21,6 +21,7 @@ class LoadedFiles:
     def __init__(self, files: Iterable[Path]) -> None:
         self._files = set(files)
         self._groups: dict[object, dict[object, list[Path]]] = {}
+        self._readers: dict[Path, Reader | None] = {}
         self._remembered_runs = lru_cache(_REMEMBERED_FILES)(self._read)
 
     def __contains__(self, path: Path) -> bool:
@@ -38,19 +39,27 @@ class LoadedFiles:
                 self._groups[key][key(path)].append(path)
         return self._groups[key]
 
+    def recognised(self, path: Path) -> Reader:
+        """As `recognition.recognise`, which may parse the whole file, and so runs once for each log."""
+        reader = self._readers[path] = self._readers.get(path) or recognition.recognise(path)
+        return reader
+
     def reader_of(self, path: Path) -> Reader | None:
-        try:
-            return recognition.recognise(path)
-        except LogError:
-            return None
+        if path not in self._readers:
+            try:
+                self.recognised(path)
+            except LogError:
+                self._readers[path] = None
+        return self._readers[path]
 
     def runs_in(self, path: Path) -> list[Trajectory]:
-        return self._remembered_runs(path)
+        reader = self.reader_of(path)
+        return self._remembered_runs(path, reader) if reader else []
 
     @staticmethod
-    def _read(path: Path) -> list[Trajectory]:
+    def _read(path: Path, reader: Reader) -> list[Trajectory]:
         try:
-            items = list(recognition.read(recognition.recognise(path), quietly(path)))
+            items = list(recognition.read(reader, quietly(path)))
         except LogError:
             return []
         return [item for item in items if isinstance(item, Trajectory) and item.turns]

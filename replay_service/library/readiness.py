@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from replay_service.library.index import Library
 
+_BLOCKING = ("shared text",)
+
 
 class Summary(Struct):
     instance_id: str | None
@@ -24,7 +26,8 @@ class Summary(Struct):
     linear: bool
     reward: float | None
     source: str | None
-    problems: list[str]
+    problems: list[str]  # all that was found
+    blocking: list[str]  # those of them that keep it from replaying. The others are notes
 
 
 def summaries(library: Library) -> Iterator[Summary]:
@@ -64,4 +67,5 @@ def summaries(library: Library) -> Iterator[Summary]:
             reward=trajectory.reward,
             source=trajectory.source,
             problems=[problem for problem, found in checks.items() if found],
+            blocking=[problem for problem in _BLOCKING if checks[problem]],
         )

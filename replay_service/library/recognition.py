@@ -1,7 +1,7 @@
 """Which reader a file's content calls for, and reading with it so that only a LogError can come out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import msgspec
 from replay_service.agents import ANY_AGENT
 from replay_service.agents.common.reader import Errored, Packed, Reader
 from replay_service.files import recording
-from replay_service.files.records import LogError, LogFile, quietly
+from replay_service.files.records import BeyondReach, LogError, LogFile, quietly
 from replay_service.trajectory import Trajectory
 
 OWN_FORMAT = Reader(
@@ -21,9 +21,15 @@ OWN_FORMAT = Reader(
     validated=True,
 )
 READERS = (OWN_FORMAT, *ANY_AGENT.readers)
-_AFTER_PREAMBLE = [reader for reader in READERS if reader.after_preamble]
+_OF_SESSIONS = [reader for reader in READERS if reader.one_record_a_line]
 _PREAMBLE_RECORDS = 1000
-_LOG_SUFFIXES = (".json", ".jsonl", ".ndjson", *(suffix for reader in READERS for suffix in reader.suffixes))
+_LOG_SUFFIXES = (
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".parquet",
+    *(suffix for reader in READERS for suffix in reader.suffixes),
+)
 _JSON_START = re.compile(rb'\s*(\[\s*)*\{\s*"')
 _CONSOLE_LINE = re.compile(b"^(?:%b)" % b"|".join(r.console_line for r in READERS if r.console_line), re.MULTILINE)
 _LOG_MARKS = re.compile(b"|".join(reader.marks for reader in READERS))
@@ -33,39 +39,53 @@ class NotALog(LogError):
     pass
 
 
+class UnknownForm(LogError):
+    """It may well be a log, but not one of which we can read a single run: another agent's, for example."""
+
+
 def recognise(path: Path) -> Reader:
-    """Raises NotALog, or a plain LogError for a file that looks like a log and is damaged."""
+    """Raises NotALog, UnknownForm, or another LogError for a file that looks like a log and is damaged."""
     file = quietly(path)
     try:
         head = file.head()
+    except BeyondReach as error:
+        raise UnknownForm(path, None, error.cause) from None
     except LogError as error:
         if file.suffix in _LOG_SUFFIXES or file.is_console:
             raise
         raise NotALog(path, None, error.cause) from None
     if not head.strip():
         raise NotALog(path, None, "the file is empty")
-    if _JSON_START.match(head) or file.suffix in _LOG_SUFFIXES or (file.is_console and _CONSOLE_LINE.search(head)):
+    is_json, is_named_as_log = _JSON_START.match(head), file.suffix in _LOG_SUFFIXES
+    if is_json or is_named_as_log or (file.is_console and _CONSOLE_LINE.search(head)):
         try:
-            if reader := _reader_of(file):
+            if reader := _reader_of(file, READERS):
                 return reader
         except LogError as error:
-            if _LOG_MARKS.search(head):
-                raise
-            raise NotALog(path, error.line, error.cause) from None
+            is_too_large = isinstance(error, BeyondReach)
+            if not _LOG_MARKS.search(head):
+                kind = UnknownForm if is_too_large or (is_json and is_named_as_log) else NotALog
+                raise kind(path, error.line, error.cause) from None
+            if not is_too_large and (reader := _reader_of(quietly(path, one_record_a_line=True), _OF_SESSIONS)):
+                return reader
+            raise
     raise NotALog(path, None, "not a log in a known format")
 
 
-def _reader_of(file: LogFile) -> Reader | None:
+def _reader_of(file: LogFile, readers: Sequence[Reader]) -> Reader | None:
+    after_preamble = [reader for reader in readers if reader.after_preamble]
     for position, record in enumerate(islice(file.records(), _PREAMBLE_RECORDS)):
         if isinstance(record, list) and record:  # an array of runs, each a bare list
             record = record[0]
-        for reader in _AFTER_PREAMBLE if position else READERS:
+        for reader in after_preamble if position else readers:
             if isinstance(record, dict) and reader.recognises(record):
                 return reader
     return None
 
 
 def read(reader: Reader, file: LogFile) -> Iterator[Trajectory | Errored | Packed]:
+    file.one_record_a_line = reader.one_record_a_line
+    is_its_format = reader.validated
     try:
         for item in reader.read(file):
             if reader.validated or isinstance(item, Packed):
@@ -74,10 +94,12 @@ def read(reader: Reader, file: LogFile) -> Iterator[Trajectory | Errored | Packe
                 yield Errored(_type_checked(item.trajectory), item.reason)
             else:
                 yield _type_checked(item)
+            is_its_format = True
     except LogError:
         raise
     except Exception as error:  # readers index into foreign JSON freely, and any shape can come
-        raise file.error(f"cannot be read as {reader.name}: {_cause(error)}") from error
+        kind = LogError if is_its_format else UnknownForm
+        raise kind(file.path, file.line, f"cannot be read as {reader.name}: {_cause(error)}") from error
 
 
 def _type_checked(trajectory: Trajectory) -> Trajectory:

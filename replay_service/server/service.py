@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from replay_service.dialects.base import Split
 from replay_service.library.index import Library, Selection
-from replay_service.library.load import NOT_A_LOG, LoadReport, load_packed
+from replay_service.library.load import LoadReport, load_packed
 from replay_service.matching.dealing import Dealer
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
@@ -79,11 +79,12 @@ def _load_library(settings: Settings) -> Library:
     report = LoadReport()
     trajectories = load_packed(settings.paths, report, settings.include_errored, settings.skip_damaged)
     library = Library(trajectories, Selection.of(settings))
-    for warning in report.warnings[:_MOST_WARNINGS]:
+    warnings = [*(f"skipped, {reason}" for reason in report.unread), *dict.fromkeys(report.warnings)]
+    for warning in warnings[:_MOST_WARNINGS]:
         log.warning("%s", warning)
-    if more := report.warnings[_MOST_WARNINGS:]:
+    if more := warnings[_MOST_WARNINGS:]:
         log.warning("%d more warnings: `replay-service inspect` lists them", len(more))
-    if skipped := sum(not reason.startswith(NOT_A_LOG) for _, reason in report.skipped):
+    if skipped := len(report.skipped):
         log.info("%d files or rollouts were skipped: `replay-service inspect` says why", skipped)
     attempts = Counter(entry.name for entry in library.entries if entry.is_attempt)
     if (repeated := sum(count > 1 for count in attempts.values())) and settings.on_repeat is None:

@@ -7,11 +7,13 @@ import re
 from pathlib import Path
 
 import pytest
+import zstandard
 from log_samples import ANSWER, PARSED, TASK, atif_run, chat, jsonl, mini, read, samples, trace, write
 from msgspec.structs import replace
 
 from replay_service.errors import UserError
 from replay_service.files import recording
+from replay_service.library.recognition import READERS
 
 SAMPLES = list(samples())
 FORMS = {
@@ -22,6 +24,7 @@ FORMS = {
     "utf-16-be-without-bom": lambda records: jsonl(records).encode("utf-16-be"),
     "gzip": lambda records: gzip.compress(jsonl(records).encode()),
     "gzip-of-utf-16": lambda records: gzip.compress(jsonl(records).encode("utf-16")),
+    "zstd-in-frames": lambda records: b"".join(zstandard.compress(jsonl([record]).encode()) for record in records),
     "blank-lines": lambda records: ("\n \n" + jsonl(records).replace("\n", "\n\n")).encode(),
     "no-last-newline": lambda records: jsonl(records).rstrip().encode(),
     "array": lambda records: json.dumps(records).encode(),
@@ -85,10 +88,17 @@ def test_a_last_line_may_be_torn_at_any_byte(tmp_path):
 
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_damage_in_mid_file_names_its_line(tmp_path, sample):
-    records = samples()[sample][1]
-    (tmp_path / "log").write_text(jsonl(records[:1]) + '{"type": "mess\n' + jsonl(records), encoding="utf-8")
-    with pytest.raises(UserError, match="log:2: not valid JSON"):
-        read(tmp_path)
+    format_name, records = samples()[sample]
+    path, damage = tmp_path / "log", '{"type": "mess\n'
+    if any(reader.one_record_a_line for reader in READERS if reader.name == format_name):
+        path.write_text(jsonl(records[:1]) + damage + jsonl(records[1:]), encoding="utf-8")
+        (run,), report = read(tmp_path)
+        assert run.turns[-1].text == ANSWER
+        assert "log:2: the line is not valid JSON" in report.warnings[0]
+    else:
+        path.write_text(jsonl(records[:1]) + damage + jsonl(records), encoding="utf-8")
+        with pytest.raises(UserError, match="log:2: not valid JSON"):
+            read(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +114,7 @@ def test_damage_in_mid_file_names_its_line(tmp_path, sample):
         (b'{"prompt": "a", "completion": "b", "reward": "1"}', "log:1: .*a reward must be a number"),
         (b'{"turns": ' + b"[" * 100_000, "log:1: not valid JSON"),
         (gzip.compress(jsonl(chat()).encode())[:-12], "cannot be read"),
+        (zstandard.compress(jsonl(chat()).encode())[:-12], "cannot be read: the compressed data ends early"),
         (b'{"key": "k", "turns": [{"content": 5}]}', r"log:1: .*turns\[0\].content"),
         (b'{"messages": [{"role": "user", "content": "x"}, {"content": "y"}]}', "log:1: .*'role' is missing"),
         (b'{"messages": [{"role": "human", "content": "x"}]}', "log:1: .*the role 'human'"),
@@ -143,7 +154,9 @@ def test_console_output_around_an_event_log_is_passed_over(tmp_path):
     (run,), report = read(tmp_path)
     clean = read(write(tmp_path / "clean.jsonl", samples()["pi-events"][1]))[0][0]
     assert replace(run, source=None) == replace(clean, source=None)
-    assert len(report.warnings) == 1
+    assert report.warnings == []
+    (tmp_path / "pi.txt").write_text("\n".join([*noisy, "slow" + lines[-1]]), encoding="utf-8")
+    assert "may hide a record" in read(tmp_path / "pi.txt")[1].warnings[0]
 
 
 def test_the_examples_in_the_manual_load(tmp_path):

@@ -72,14 +72,15 @@ def test_files_that_are_no_logs_are_passed_over(tmp_path):
     write(tmp_path / "log.jsonl", _row("real"))
     runs, report = read(tmp_path)
     assert [run.instance_id for run in runs] == ["real"]
-    assert sorted(path.name for path, _ in report.skipped) == sorted(others)
+    assert sorted(path.name for path, _ in report.passed_over) == sorted(others)
+    assert report.skipped == []
 
 
 def test_a_damaged_log_stops_the_load_or_is_skipped_whole(tmp_path):
     (tmp_path / "a.jsonl").write_text(jsonl([_row("a")]) + "{oops\n" + jsonl([_row("a")]), encoding="utf-8")
     (tmp_path / "b.json").write_text(jsonl([atif_run()])[:-30], encoding="utf-8")
     write(tmp_path / "c.jsonl", _row("c"))
-    with pytest.raises(UserError, match=r"a\.jsonl:2"):
+    with pytest.raises(UserError, match=r"a\.jsonl:2.*--skip-damaged"):
         read(tmp_path)
     runs, report = read(tmp_path, skip_damaged=True)
     assert [run.instance_id for run in runs] == ["c"]
@@ -114,7 +115,7 @@ def test_an_event_log_stands_in_for_its_session_file(tmp_path):
     events = write(tmp_path / "b/events.jsonl", pi_events(pi_messages()))
     (run,), report = read(tmp_path)
     assert not run.turns[0].rebuilt
-    assert report.skipped == [(session, f"the same run as {events}")]
+    assert report.passed_over == [(session, f"the same run as {events}")]
 
 
 def test_a_resumed_session_stands_in_for_its_shorter_event_log(tmp_path):

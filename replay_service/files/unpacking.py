@@ -1,0 +1,106 @@
+"""A file's lines as UTF-8, whatever its compression and encoding, and never more of one than memory can bear."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, AnyStr, NamedTuple, cast
+
+import zstandard
+
+from replay_service.files import parquet
+
+SUFFIXES = (".gz", ".zst", ".zstd")
+ERRORS = (OSError, EOFError, zlib.error, zstandard.ZstdError, UnicodeError)
+RECORD_BYTES = 256 << 20
+
+_BUFFER_BYTES = 1 << 20
+_ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or one that is to be skipped
+_ZSTD_STEP = 512  # inflates to 16 MiB at most
+_ZSTD_WINDOW = 1 << 31  # as `zstd --long=31` needs
+
+
+class RecordTooLarge(Exception):
+    pass
+
+
+class Unpacked(NamedTuple):
+    stream: IO[bytes]
+    encoding: str
+    record_bytes: int  # the limit for one line, or for one document of several lines
+
+    def head(self, size: int) -> bytes:
+        return self.stream.read(size).decode(self.encoding, "replace").encode()
+
+    def lines(self) -> Iterator[bytes]:
+        """Files joined with `cat` have a BOM at the start of each."""
+        if self.encoding.startswith("utf-8"):
+            for line in self._bounded(self.stream, b"\n"):
+                yield line.removeprefix(codecs.BOM_UTF8)
+        else:
+            with io.TextIOWrapper(self.stream, self.encoding, "surrogatepass", newline="\n") as text:
+                for decoded in self._bounded(text, "\n"):
+                    yield decoded.removeprefix("\ufeff").encode(errors="surrogatepass")
+
+    def _bounded(self, stream: IO[AnyStr], newline: AnyStr) -> Iterator[AnyStr]:
+        while piece := stream.readline(_BUFFER_BYTES):
+            pieces, size = [piece], len(piece)
+            while not piece.endswith(newline) and (piece := stream.readline(_BUFFER_BYTES)):
+                pieces.append(piece)
+                if (size := size + len(piece)) > self.record_bytes:
+                    pieces.clear()  # the exception's traceback would keep them
+                    raise RecordTooLarge
+            piece = newline[:0].join(pieces)
+            del pieces
+            yield piece
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[Unpacked]:
+    """Goes by the content, not the name. A record that is no larger than its file is never too large."""
+    with path.open("rb", buffering=_BUFFER_BYTES) as raw:
+        record_bytes, start = max(RECORD_BYTES, path.stat().st_size), raw.read(4)
+        raw.seek(0)
+        stream: Any = raw
+        if start.startswith(b"\x1f\x8b"):
+            stream = gzip.GzipFile(fileobj=raw)
+        elif _ZSTD_MAGIC.match(start):
+            stream = io.BufferedReader(_Pieces(_from_zstd(raw)))
+        elif start == parquet.MAGIC:
+            stream = io.BufferedReader(_Pieces(parquet.json_lines(raw, record_bytes)))
+        with stream:
+            yield Unpacked(cast(IO[bytes], stream), json.detect_encoding(stream.peek(4)[:4]), record_bytes)
+
+
+def _from_zstd(raw: IO[bytes]) -> Iterator[bytes]:
+    """The library's own reader takes a file that is cut short for a whole one."""
+    decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
+    frame = decompressor.decompressobj()
+    while data := (frame.eof and frame.unused_data) or raw.read(_ZSTD_STEP):
+        if frame.eof:
+            frame = decompressor.decompressobj()
+        yield frame.decompress(data)
+    if not frame.eof:
+        raise EOFError("the compressed data ends early")
+
+
+class _Pieces(io.RawIOBase):
+    """Pieces of bytes as a stream."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = filter(None, pieces)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._pieces, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        return size
