@@ -111,7 +111,9 @@ def test_the_report_shows_the_drop_and_keeps_markup_as_text(tmp_path, load):
     cli("report", place.out, "--html", path := tmp_path / "report.html")
     page = load(path.as_uri(), path.read_text())
     page.assert_inert()
-    assert page.texts("tag", "h1") == ["Accuracy drops from 100.0% at concurrency 1 to 50.0% at 2."]
+    assert page.texts("tag", "h1") == [
+        "Accuracy is 100.0% at concurrency 1 and 50.0% at concurrency 2: too few trials differ to rule out chance."
+    ]
     assert page.texts("class", "command") == ["echo '<hr>' && make"]
     assert page.texts("class", "recorded") == ["returncode: 0\nok"]
     assert page.texts("class", "observed") == [f"returncode: 1\n{SHOWN}"]
