@@ -31,3 +31,14 @@ def test_a_killed_job_keeps_its_finished_trials(tmp_path):
     assert counts(place.report()) == [(1, 3, 4, 0, 0, 1, 1, 0, 13)]
     assert place.report()["levels"][0]["mean_reward"] == 0.75
     assert "are not counted: 1, such as unrecorded" in output
+
+
+def test_attempts_are_dealt_and_a_resume_deals_them_all_again(tmp_path):
+    attempts = task("a", 2, " wrong", reward=0.0), task("a", 4, reward=1.0)
+    place = Workplace(tmp_path, *attempts, plan={"a": "crash"})
+    place.sweep("--job", command=HARNESS)
+    assert [trial["status"] for trial in place.report()["trials"]] == ["errored", "passed"]
+    place.plan({})
+    place.resume()
+    rows = [(t["attempt"], t["reward"], t["changed"], t["calls"]) for t in place.report()["trials"]]
+    assert rows == [(0, 0, False, 2), (1, 1, False, 4)]

@@ -11,6 +11,9 @@ from support import store, task, wait_until
 from sweeping import AGENT, Workplace, cli, counts, is_running
 
 from replay_service.errors import UserError
+from replay_service.experiments.recordings import Recordings, are_those_of, files_sha256
+from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder, SweepSettings
+from replay_service.library.index import Library
 
 TASKS = [task(name) for name in "abcd"]
 PLAN = {"a": "miss", "b@2": "diverge"}
@@ -124,3 +127,23 @@ def test_resume_needs_a_sweep(tmp_path):
     with pytest.raises(UserError, match="holds no sweep"):
         cli("sweep", "--resume", tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_corrected_reader_stops_no_resume_but_a_changed_file_does(tmp_path, version):
+    recordings = store(tmp_path / "recordings.jsonl", task("a"))
+    settings = SweepSettings(paths=[str(recordings)], levels=[1], command=[], directory="", task_pattern="(x)")
+    hashes = files_sha256(settings) if version == 2 else {}
+    folder, warnings = SweepFolder(tmp_path), []
+    folder.settings_file.touch()
+
+    def is_accepted(instance):
+        trials = [Planned(0, instance, 0, 3, True)]
+        sweep = Sweep(id="s", settings=settings, recordings_sha256="as once read", trials=trials, files_sha256=hashes)
+        with Library([task("a")]) as library:
+            return are_those_of(sweep, folder, Recordings(library), warnings.append)
+
+    assert (is_accepted("a"), is_accepted("gone"), len(warnings)) == (True, False, int(version == 1))
+    store(recordings, task("a", tag="new"))
+    os.utime(folder.settings_file, (0, 0))
+    assert not is_accepted("a")

@@ -84,8 +84,9 @@ def run_job():
     for task in [*Path(os.environ["REPLAY_TASKS_FILE"]).read_text().splitlines(), *sys.argv[2:]]:
         for attempt in range(int(os.environ["REPLAY_ATTEMPTS"])):
             note("started", task, int(os.environ["REPLAY_CONCURRENCY"]))
-            converse(os.environ["OPENAI_BASE_URL"], f"# Task: {task}\nFix it.", quirk := quirk_of(task))
-            result = {"task_name": task, "verifier_result": {"rewards": {"reward": float(quirk != "diverge")}}}
+            answer = converse(os.environ["OPENAI_BASE_URL"], f"# Task: {task}\nFix it.", quirk := quirk_of(task))
+            reward = float(quirk != "diverge" and "wrong" not in (answer or ""))
+            result = {"task_name": task, "verifier_result": {"rewards": {"reward": reward}}}
             if quirk == "crash" and attempt == 0:
                 result = {"task_name": task, "exception_info": {"exception_type": "EnvironmentStartTimeoutError"}}
             (trial := job / f"{task}__{attempt}").mkdir()

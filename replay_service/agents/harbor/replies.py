@@ -45,6 +45,8 @@ def warn_of_unread(step: Step, file: LogFile) -> None:
         unread += [f"a tool call's `{name}`" for name in call if name not in _CALL_FIELDS and call[name]]
     if isinstance(content := step.get("message"), list):
         unread += [f"a part of type `{p.get('type')}`" for p in content if isinstance(p, dict) and "text" not in p]
+    if step.get("message") is None and not step.get("tool_calls"):
+        unread.append("a `message`, which it lacks")
     if unread:
         file.warn(f"step {step.get('step_id')} is served without {', '.join(unread)[:200]}")
 

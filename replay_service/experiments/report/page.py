@@ -54,7 +54,7 @@ def render(report: Report) -> str:
         cause_in_words=IN_WORDS,
         columns=list(findings.table(report)[0]),
         rows=_rows(report),
-        plots=_plots(report) if report.source == "sweep" else [],
+        plots=_plots(report) if len(report.levels) > 1 else [],
         timelines=timelines,
         longest=longest,
     )

@@ -1,0 +1,138 @@
+"""Trials against their recordings: what changed and why, and `compare`. The sweeps' folders are written directly."""
+
+import json
+
+import pytest
+from support import store, task
+from sweeping import cli
+from toy_agent import HOSTILE
+
+from replay_service.experiments.statistics import wilson_interval
+from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder, SweepSettings, Trial
+from replay_service.files.journal import JournalCall, ToolResult
+
+SAME = ToolResult("bash", "exit 0", "exit 0", command="ls")
+
+
+def printed(text, recorded="fine", status=None, command="make"):
+    then = status and "exit 0"
+    return ToolResult("bash", then, status, bool(status), command, recorded, text, output_changed=True)
+
+
+def trial(*results, reward=0.0, wait=0.1, last_call=None, **fields):
+    """One result for each turn after the first."""
+    known = {"run": "s-1", "instance": "t", "attempt": 0, "api": "chat", "completed": True, "outcome": "hit"}
+    calls = [
+        JournalCall(**known, turn=turn, started=turn * wait, ended=turn * wait, results=[result] if result else [])
+        for turn, result in enumerate([None, *results])
+    ]
+    for name, value in (last_call or {}).items():
+        setattr(calls[-1], name, value)
+    status = "errored" if reward is None else "passed" if reward >= 1 else "failed"
+    return {"status": status, "reward": reward, "calls": calls, **fields}
+
+
+def swept(path, levels, names=None, recorded_reward=1.0):
+    """`levels` has the trials of each concurrency. Each is of a task of its own, unless `names` says otherwise."""
+    folder, first = SweepFolder(path), next(iter(levels.values()))
+    names = names or [f"t{number}" for number in range(len(first))]
+    planned = [Planned(n, names[n], 0, len(t["calls"]), True, recorded_reward) for n, t in enumerate(first)]
+    settings = SweepSettings(paths=[], levels=list(levels), command=[], directory="", task_pattern="", job=True)
+    folder.journal.mkdir(parents=True)
+    Sweep(id="s", settings=settings, recordings_sha256="", trials=planned).save(folder.settings_file)
+    for concurrency, trials in levels.items():
+        for plan, fields in zip(planned, trials, strict=True):
+            place = {"concurrency": concurrency, "number": plan.number, "instance": plan.instance, "attempt": 0}
+            folder.save_trial(plan, Trial(**place, run="s-1", directory=f"work/{plan.number}", **fields))
+    return path
+
+
+def report(path):
+    return json.loads(cli("report", path, "--json")[1])
+
+
+CAUSES = [
+    ("disk", trial(printed("cp: No space left on device"), printed("cat: x: No such file or directory"))),
+    ("killed", trial(printed("", status="exit 137"))),
+    ("network", trial(printed("curl: (28) Failed to connect: Connection timed out"))),
+    ("timeout", trial(printed("Command timed out after 30 s"))),
+    ("timeout", trial(SAME, timed_out=True, exception="AgentTimeoutError")),
+    ("timeout", trial(reward=None, error="EnvironmentStartTimeoutError")),
+    ("missing_command", trial(printed("sh: 1: gcc: not found"))),
+    ("missing_file", trial(printed("b"), printed("FileNotFoundError: 'a'"))),
+    ("miss", trial(SAME, timed_out=True, last_call={"outcome": "miss", "reason": "exhausted"})),
+    ("live_model", trial(SAME, last_call={"outcome": "forwarded", "action": "forward"})),
+    ("verifier", trial(SAME, verifier_output="1 failed", recorded_verifier_output="1 passed")),
+    ("network", trial(SAME, verifier_output="Could not resolve host", recorded_verifier_output="1 passed")),
+    ("unknown", trial(printed("4 passed"))),
+    ("unknown", trial(printed("a: No such file\n2", recorded="a: No such file\n1"))),
+    ("unknown", trial(SAME, reward=None, error="RewardFileNotFoundError")),
+]
+
+
+def test_each_changed_trial_gets_the_cause_that_its_evidence_shows(tmp_path):
+    found = report(swept(tmp_path, {1: [fields for _, fields in CAUSES]}))
+    assert [row["cause"] for row in found["trials"]] == [cause for cause, _ in CAUSES]
+    later = found["trials"][7]
+    assert (later["first_change"]["observed"], later["cause_change"]["turn"]) == ("b", 2)
+    assert later["evidence"] == "FileNotFoundError: 'a'"
+
+
+def test_the_report_leads_with_changes_and_fails_on_them(tmp_path):
+    good, bad = trial(SAME, reward=1.0), trial(printed(f"Killed {HOSTILE}"))
+    swept(tmp_path / "out", {1: [good, good, bad], 2: [good, bad, bad]})
+    status, output = cli("report", tmp_path / "out", "--fail-on=changed")
+    assert (status, output.split("\n")[0]) == (
+        1,
+        "3 of 6 trials changed from their recording. Causes: a kill or no memory (3).",
+    )
+    assert "\x1b" not in output
+    found = report(tmp_path / "out")
+    assert [level["changed"] for level in found["levels"]] == [1, 2]
+    assert [row["stability"] for row in found["tasks"]] == ["stable", "flaky", "always changed"]
+    cli("report", tmp_path / "out", "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "work/2" in page
+    assert "<script>" not in page
+
+
+def test_changed_passes_only_where_it_was_checked(tmp_path):
+    assert cli("report", swept(tmp_path / "a", {1: [trial(SAME)]}, recorded_reward=0.0), "--fail-on=changed")[0] == 0
+    unscored = swept(tmp_path / "b", {1: [trial(SAME)]}, recorded_reward=None)
+    assert (cli("report", unscored, "--fail-on=changed")[0], report(unscored)["levels"][0]["changed"]) == (1, None)
+
+
+def test_without_statuses_the_first_changed_output_is_shown(tmp_path):
+    _, output = cli("report", swept(tmp_path, {1: [trial(printed("noise", recorded=""), reward=1.0)]}))
+    assert "not checked" in output
+    assert "recorded: (no text)\n    observed: noise" in output
+
+
+@pytest.mark.parametrize(("failed", "is_claimed"), [(4, False), (5, True)])
+def test_a_drop_is_claimed_only_beyond_chance(tmp_path, failed, is_claimed):
+    good = [trial(reward=1.0)]
+    _, output = cli("report", swept(tmp_path, {1: good * 8, 8: good * (8 - failed) + [trial()] * failed}))
+    assert ("Accuracy drops" in output) == is_claimed
+
+
+def test_wilson_intervals():
+    assert [wilson_interval(*counts) for counts in ((0, 10), (5, 10), (0, 0))] == [(0, 0.2775), (0.2366, 0.7634), None]
+
+
+def test_compare_finds_verdicts_and_times_that_differ(tmp_path):
+    fast, slow = (trial(SAME, reward=1.0, wait=wait) for wait in (0.1, 2))
+    a = swept(tmp_path / "a", {1: [fast, fast, slow, fast], 9: [trial(SAME)] * 4})
+    b = swept(tmp_path / "b", {1: [trial(printed("Out of memory", command="ls")), slow, fast]})
+    found = json.loads(cli("compare", a, b, "--json")[1])
+    assert [(d["instance"], d["cause"], d["side"]) for d in found["differences"]] == [("t0", "killed", "b")]
+    assert found["slower"] == [{"command": "ls", "instance": "t1", "places": 1, "a_seconds": 0.1, "b_seconds": 2}]
+    assert [(timed["instance"], len(found["notes"])) for timed in found["faster"]] == [("t2", 2)]
+    assert "Out of memory" in cli("compare", a, b)[1]
+    cli("compare", a, b, "--html", tmp_path / "page.html")
+    assert "Out of memory" in (tmp_path / "page.html").read_text()
+
+
+def test_compare_takes_recordings(tmp_path):
+    recordings = store(tmp_path / "r.jsonl", task("t0", reward=1.0), task("t1", reward=0.0))
+    found = json.loads(cli("compare", swept(tmp_path / "a", {1: [trial(SAME)] * 2}), recordings, "--json")[1])
+    assert [(d["instance"], d["cause"], d["side"]) for d in found["differences"]] == [("t0", "verifier", "a")]
