@@ -35,6 +35,8 @@ class Option(NamedTuple):
 
 _ALL = "serve record sweep"
 _SERVERS = "serve record"
+_WRITERS = "serve record import"
+_TIDIERS = "record import"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +128,14 @@ class Settings:
         Path | None,
         Option("Record to this file. An existing one is continued.", "FILE", _SERVERS, short="-o", in_chart=False),
     ] = None
+    redact: Annotated[
+        tuple[str, ...],
+        Option("Take text that matches out of prompts and replies. Repeatable.", "REGEX", _WRITERS, in_chart=False),
+    ] = ()
+    readable: Annotated[
+        bool, Option("Write the file for review and for git: short lines, no clocks, a fixed order.", None, _TIDIERS)
+    ] = False
+    keep_timing: Annotated[bool, Option("With --readable, keep the recorded times.", None, _TIDIERS)] = False
 
     fault: Annotated[
         tuple[str, ...], Option("Fail this share of calls with 429, 500, 503, cut or stall. Repeatable.", "KIND=RATE")

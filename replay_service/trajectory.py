@@ -197,6 +197,15 @@ class Turn(_Value, frozen=True):
         return messages
 
 
+class Removal(_Value, frozen=True, order=True):
+    """Enough to know again, in a request, a text that `--redact` took out."""
+
+    before: str  # the characters around it, with 0 for each digit, and a line feed for the text's start or end
+    after: str
+    length: Annotated[int, Meta(ge=1)]
+    check: str  # a few digits of its hash
+
+
 class Trajectory(_Value, frozen=True):
     """One run of one agent on one task."""
 
@@ -214,6 +223,7 @@ class Trajectory(_Value, frozen=True):
     scope: str | None = None  # equal for runs that the recorder got under one session header and run label
     cut_short: bool = False  # its harness stopped the agent, which had not finished
     lacks: tuple[str, ...] = ()  # as `Profile.log_lacks`, where this log holds less than its agent's own
+    removed: tuple[Removal, ...] = ()  # they apply to every request, whichever trajectory holds them
 
     @property
     def linear(self) -> bool:

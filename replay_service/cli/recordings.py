@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +13,13 @@ from replay_service.cli.options import with_options
 from replay_service.cli.printing import console, counted, printable
 from replay_service.errors import UserError
 from replay_service.files import recording
+from replay_service.library.exposed_keys import ADVICE, exposed_in
 from replay_service.library.index import Library, Selection
 from replay_service.library.load import LoadReport, load
 from replay_service.library.readiness import Summary, summaries
+from replay_service.recorder.redaction import redacted_trajectory
+from replay_service.recorder.redactor import compiled
+from replay_service.recorder.tidying import tidied
 from replay_service.settings import Settings
 from replay_service.trajectory import Kept, Message, Opaque, Reasoning, Text, Trajectory, Turn
 
@@ -27,6 +31,7 @@ _PROBLEMS = {
     "missing usage": "those turns report 0 tokens",
     "rebuilt turns": "the log does not hold them verbatim, so their bytes may differ from the model's",
     "not linear": "some call does not extend the one before: it replays, but is unfit for RL training",
+    "exposed key": ADVICE,
 }
 
 
@@ -46,16 +51,18 @@ def import_logs(
             raise UserError(f"{output} is among the sources: write to another file, outside them")
         return track(files, "Reading", console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
-    recording.write(
-        output,
-        load(
-            sources,
-            report,
-            include_errored=settings.include_errored,
-            skip_damaged=settings.skip_damaged,
-            progress=progress,
-        ),
-    )
+    def redacted() -> Iterator[Trajectory]:
+        errored, damaged, patterns = settings.include_errored, settings.skip_damaged, compiled(settings.redact)
+        for trajectory in load(sources, report, include_errored=errored, skip_damaged=damaged, progress=progress):
+            trajectory = redacted_trajectory(trajectory, patterns)
+            name = trajectory.instance_id or trajectory.source
+            report.warnings += [f"{name} holds {finding}: {ADVICE}" for finding in exposed_in(trajectory)]
+            yield trajectory
+
+    if settings.readable:
+        recording.write_readable(output, tidied(redacted(), settings))
+    else:
+        recording.write(output, redacted())
     formats = ", ".join(f"{count} {name}" for name, count in report.read.most_common())
     print(f"Wrote {counted(report.read.total(), 'trajectory', 'trajectories')} to {printable(str(output))}: {formats}.")
     print(*_left_out(report), sep="", end="")
@@ -77,6 +84,7 @@ def inspect(
     trajectories = load(paths, report, include_errored=settings.include_errored, skip_damaged=settings.skip_damaged)
     with Library(trajectories, Selection.of(settings)) as library:
         rows = list(summaries(library))
+        report.warnings += [f"{row.key} holds {finding}" for row in rows for finding in row.exposed_keys]
         if show is not None:
             _show(library, show, as_json)
         elif as_json:

@@ -10,6 +10,7 @@ from pathlib import Path
 from replay_service import jsontext
 from replay_service.errors import UserError
 from replay_service.files import recording
+from replay_service.files.atomic import write_whole
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Trajectory
 
@@ -19,19 +20,13 @@ class Appender:
         self.path = path
         self._warn = warn
         self._size = 0  # after our last write
-        try:
-            self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
-        except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._descriptor)
-            raise UserError(f"another process is recording to {path}") from None
+        self._descriptor = _opened_alone(path)
+        self.was_readable = False
 
     def resume(self) -> Iterator[tuple[str | None, Trajectory]]:
         """What the file holds already. Once that has been read whole, a torn tail is mended."""
         try:
+            self._leave_readable_layout()
             start = os.pread(self._descriptor, len(recording.HEADER), 0)
             if recording.HEADER.startswith(start) and start != recording.HEADER:
                 self._write(recording.HEADER[len(start) :])
@@ -53,6 +48,17 @@ class Appender:
             os.fsync(self._descriptor)
         finally:
             os.close(self._descriptor)
+
+    def _leave_readable_layout(self) -> None:
+        """Nothing can be appended to an array, so the file is first rewritten as lines."""
+        file = LogFile(self.path, self._warn)
+        if os.fstat(self._descriptor).st_size and recording.is_readable(file):
+            runs = recording.read_with_ids(file)
+            lines = (recording.Line(id=run_id, trajectory=recording.sealed(run)) for run_id, run in runs)
+            write_whole(self.path.resolve(), [recording.HEADER, *(line.encode() for line in lines)])
+            old, self._descriptor = self._descriptor, _opened_alone(self.path)
+            os.close(old)
+            self.was_readable = True
 
     def _write(self, data: bytes) -> None:
         status = os.fstat(self._descriptor)
@@ -92,3 +98,16 @@ class Appender:
             os.ftruncate(self._descriptor, start)
         else:
             self._write(b"" if ends_line else b"\n")
+
+
+def _opened_alone(path: Path) -> int:
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise UserError(f"another process is recording to {path}") from None
+    return descriptor

@@ -1,19 +1,25 @@
-"""Our own JSONL: a header, then whole trajectories, or open ones that later lines extend turn by turn."""
+"""Our own JSONL: a header, then whole trajectories, or open ones that later lines extend turn by turn.
 
+The readable layout has the same records, as one indented array.
+"""
+
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from replay_service import jsontext
+from replay_service.files import readable
 from replay_service.files.atomic import write_whole
 from replay_service.files.records import LogFile
 from replay_service.files.sealing import Sealer
-from replay_service.trajectory import Kept, Trajectory, Turn
+from replay_service.trajectory import Kept, Removal, Trajectory, Turn
 
 FORMAT = "replay-service"
 VERSION = 2
@@ -22,9 +28,11 @@ VERSION = 2
 class Line(Struct, omit_defaults=True, forbid_unknown_fields=True):
     format: Literal["replay-service"] | None = None
     version: int | None = None
+    layout: Literal["readable"] | None = None
     id: str | None = None  # ties `turn` lines to the `trajectory` line that opened them
     trajectory: Trajectory | None = None
     turn: Turn | None = None
+    removed: tuple[Removal, ...] = ()
 
     def encode(self) -> bytes:
         return jsontext.dumps_struct(self) + b"\n"
@@ -32,11 +40,39 @@ class Line(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 _HELD_BYTES = 16 << 20  # of trajectories that wait for later lines. Beyond that they wait on disk
 HEADER = Line(format="replay-service", version=VERSION).encode()
+_READABLE_HEADER = re.compile(rb'\A\s*\[\s*\{[^}]*"layout"\s*:\s*"readable"')
+_ASKED = ("side", "rewrites", "tools", "inputs")  # a reader wants these before the reply
 
 
 def write(path: Path, trajectories: Iterable[Trajectory]) -> None:
     """Write `path` whole, or leave it as it was."""
-    write_whole(path, chain([HEADER], (Line(trajectory=_sealed(trajectory)).encode() for trajectory in trajectories)))
+    write_whole(path, chain([HEADER], (Line(trajectory=sealed(trajectory)).encode() for trajectory in trajectories)))
+
+
+def write_readable(path: Path, trajectories: Iterable[Trajectory]) -> None:
+    """As `write`. Sessions and scopes are to be numbered within the file."""
+
+    def records() -> Iterator[Any]:
+        yield msgspec.to_builtins(Line(format="replay-service", version=VERSION, layout="readable"))
+        removed: set[Removal] = set()
+        for trajectory in trajectories:
+            removed.update(trajectory.removed)
+            fields = msgspec.to_builtins(sealed(replace(trajectory, removed=())))
+            turns = [{name: turn[name] for name in _ASKED if name in turn} | turn for turn in fields.pop("turns")]
+            yield {"trajectory": {**fields, "turns": turns}}
+        if removed:
+            yield msgspec.to_builtins(Line(removed=tuple(sorted(removed))))
+
+    write_whole(path, readable.dumps(records()))
+
+
+def is_readable(file: LogFile) -> bool:
+    return _READABLE_HEADER.search(file.head(200)) is not None
+
+
+def was_numbered(scope: str | None) -> bool:
+    """Whether it came from a readable file, and so is no hash of a header."""
+    return scope is not None and "@" in scope
 
 
 def read_with_ids(file: LogFile) -> Iterator[tuple[str | None, Trajectory]]:
@@ -47,13 +83,17 @@ def read_with_ids(file: LogFile) -> Iterator[tuple[str | None, Trajectory]]:
     _check_version(file, header.get("version"))
     waiting: list[tuple[str | None, list[tuple[int, int]]]] = []  # each with the places of its lines in `held`
     open_lines: dict[str | None, list[tuple[int, int]]] = {}
+    removed: list[Removal] = []
     with tempfile.SpooledTemporaryFile(_HELD_BYTES) as held:
-        for line in file.records(Line):
+        for line in _readable_lines(file) if header.get("layout") else file.records(Line):
+            removed += line.removed
+            if line.removed and not (line.trajectory or line.turn):
+                continue
             if line.format:
                 _check_version(file, line.version)
                 continue
             if line.trajectory is not None and line.id is None and not waiting:
-                yield None, _checked(file, line.trajectory)
+                yield None, _checked(file, _with_removals(line.trajectory, removed))
                 continue
             if line.trajectory is not None:
                 open_lines[line.id] = []
@@ -66,7 +106,7 @@ def read_with_ids(file: LogFile) -> Iterator[tuple[str | None, Trajectory]]:
             first, *rest = (jsontext.loads_as(_read_at(held, *place), Line) for place in places)
             assert first.trajectory is not None
             turns = (*first.trajectory.turns, *(line.turn for line in rest if line.turn is not None))
-            yield id_, _checked(file, replace(first.trajectory, turns=turns))
+            yield id_, _checked(file, _with_removals(replace(first.trajectory, turns=turns), removed))
 
 
 def read(file: LogFile) -> Iterator[Trajectory]:
@@ -77,12 +117,41 @@ def read(file: LogFile) -> Iterator[Trajectory]:
         yield trajectory
 
 
+def _readable_lines(file: LogFile) -> Iterator[Line]:
+    """Sessions and scopes get a suffix, to tell them from those with the same number in another file."""
+    records = list(file.records())
+    suffix = f"@{jsontext.short_hash(records)}"
+    file.line = file.raw = None
+    for number, record in enumerate(records):
+        try:
+            line = jsontext.convert(readable.joined(record), Line)
+        except ValueError as error:
+            raise file.error(f"item {number} of the array: {error}") from None
+        if run := line.trajectory:
+            line.id = (run.session or f"item-{number}") + suffix
+            line.trajectory = replace(
+                run,
+                session=line.id,
+                parent_session=run.parent_session and run.parent_session + suffix,
+                scope=run.scope and run.scope + suffix,
+            )
+        yield line
+
+
+def _with_removals(trajectory: Trajectory, waiting: list[Removal]) -> Trajectory:
+    """Those on lines of their own go with the next trajectory that is handed out."""
+    if waiting and trajectory.turns:
+        trajectory = replace(trajectory, removed=(*trajectory.removed, *waiting))
+        waiting.clear()
+    return trajectory
+
+
 def _read_at(held: IO[bytes], start: int, size: int) -> bytes:
     held.seek(start)
     return held.read(size)
 
 
-def _sealed(trajectory: Trajectory) -> Trajectory:
+def sealed(trajectory: Trajectory) -> Trajectory:
     sealer, turns = Sealer(), []
     for turn in trajectory.turns:
         turns.append(sealer.sealed(turn))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from replay_service.library.exposed_keys import exposed_in
 from replay_service.library.index import Library
 
 _BLOCKING = ("shared text",)
@@ -28,6 +29,7 @@ class Summary(Struct):
     source: str | None
     problems: list[str]  # all that was found
     blocking: list[str]  # those of them that keep it from replaying. The others are notes
+    exposed_keys: list[str]  # their kinds and places
 
 
 def summaries(library: Library) -> Iterator[Summary]:
@@ -42,6 +44,7 @@ def summaries(library: Library) -> Iterator[Summary]:
         usages = [turn.usage for turn in turns if turn.usage]
         instance_id = None if entry.name.startswith("sha1:") else entry.name
         rebuilt = sum(turn.rebuilt for turn in turns)
+        exposed = exposed_in(trajectory)
         checks = {
             "missing id": instance_id is None and entry.turns > 0,
             "duplicate id": attempts[entry.name] > 1 and entry.is_attempt,
@@ -49,6 +52,7 @@ def summaries(library: Library) -> Iterator[Summary]:
             "missing usage": any(not turn.usage and not turn.unread for turn in turns),
             "rebuilt turns": rebuilt > 0,
             "not linear": not trajectory.linear,
+            "exposed key": bool(exposed),
         }
         yield Summary(
             instance_id=instance_id,
@@ -68,4 +72,5 @@ def summaries(library: Library) -> Iterator[Summary]:
             source=trajectory.source,
             problems=[problem for problem, found in checks.items() if found],
             blocking=[problem for problem in _BLOCKING if checks[problem]],
+            exposed_keys=exposed,
         )

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,13 @@ class ServiceProcess:
 
     def log(self) -> str:
         return self.log_path.read_text(errors="replace")
+
+    def logged(self, field: str, message: str) -> Iterator[str]:
+        """That field of each log line with this message."""
+        for line in self.log().splitlines():
+            with suppress(ValueError, LookupError, TypeError):  # a traceback, or a line that is still being written
+                if (entry := json.loads(line))["message"] == message:
+                    yield str(entry[field])
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series that have these labels."""

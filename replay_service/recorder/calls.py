@@ -1,5 +1,6 @@
 """Puts finished calls into the output file."""
 
+import dataclasses
 import logging
 import threading
 from collections.abc import Mapping
@@ -14,16 +15,21 @@ from replay_service.agents import session_of_request
 from replay_service.dialects import other_routes
 from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest, Request
 from replay_service.dialects.wire import events_in
+from replay_service.files import recording
 from replay_service.files.appender import Appender
+from replay_service.files.records import quietly
+from replay_service.library.exposed_keys import ADVICE, exposed_in_call
 from replay_service.library.task import TaskTexts
 from replay_service.matching.outcome import Pin
 from replay_service.matching.query import Query
-from replay_service.recorder.redaction import PROMPT_TOKENS, joined_texts, pattern_for, redacted_body, redacted_turn
+from replay_service.recorder.redaction import joined_texts, redacted_body, redacted_reply
+from replay_service.recorder.redactor import Redactor, compiled
 from replay_service.recorder.replies import NoTurn
 from replay_service.recorder.secrets import configured_secrets, holds_any, secrets_of
 from replay_service.recorder.sorter import Sorter
+from replay_service.recorder.tidying import tidied
 from replay_service.settings import Settings
-from replay_service.trajectory import OTHER_API, Turn
+from replay_service.trajectory import OTHER_API, Removal, Turn
 
 log = logging.getLogger(__name__)
 
@@ -67,14 +73,19 @@ class Recorder:
         self._settings, self._metrics, self._secrets = settings, metrics, configured_secrets(settings)
         self._adding = threading.Lock()
         self._reads: dict[tuple[Pin, str, bytes], str] = {}  # a hash of the last reply to each GET
+        self._patterns = compiled(settings.redact)
+        self._removed: set[Removal] = set()  # those that the file holds
         self._file = Appender(path, log.warning)
         try:
-            self._sorter = Sorter(TaskTexts(settings.ignore), self._file.append)
+            self._sorter = Sorter(TaskTexts(settings.ignore), self._append)
             for run_id, trajectory in self._file.resume():
+                self._removed.update(trajectory.removed)
+                if recording.was_numbered(trajectory.scope):
+                    trajectory = replace(trajectory, scope=None)
                 if run_id is not None and trajectory.turns:
                     self._sorter.restore(run_id, trajectory)
         except BaseException:
-            self.close()
+            self._file.close()
             raise
         self._count_trajectories()
 
@@ -105,7 +116,21 @@ class Recorder:
         log.log(level, "a call was relayed but not recorded", extra={"fields": {"cause": str(reason)}})
 
     def close(self) -> None:
-        self._file.close()
+        """Until now the file has been lines, which survive a kill. A readable one that was continued loses no times."""
+        settings, path = self._settings, self._file.path
+        try:
+            if (settings.readable or self._file.was_readable) and self._sorter.trajectories and not self.failing:
+                settings = dataclasses.replace(settings, keep_timing=settings.keep_timing or not settings.readable)
+                runs = (run for _, run in recording.read_with_ids(quietly(path)))
+                recording.write_readable(path.resolve(), tidied(runs, settings))
+        finally:
+            self._file.close()
+
+    def _append(self, line: recording.Line) -> None:
+        self._file.append(line)
+        for turn in line.trajectory.turns if line.trajectory else filter(None, [line.turn]):
+            for finding in dict.fromkeys(exposed_in_call(turn.inputs, turn)):
+                log.warning("the recording holds %s: %s", finding, ADVICE)
 
     def _count_trajectories(self) -> None:
         if not self._settings.paths:
@@ -126,14 +151,16 @@ class Recorder:
 
     def _without_secrets(self, observed: ObservedRequest, turn: Turn) -> tuple[Query, Turn]:
         secrets, body = secrets_of(observed.headers, observed.url.query, self._secrets), observed.body
-        if secrets:
-            if in_request := holds_any(body, secrets):
-                body = redacted_body(body, pattern_for(secrets))
-            if _quotes(turn, observed.dialect, secrets):
-                turn = redacted_turn(turn, pattern_for(secrets))
-                log.warning("a reply quotes an API key: the key and the reply's logprobs are left out of the recording")
-            elif in_request:
-                turn = redacted_turn(turn, pattern_for(secrets), emptied=PROMPT_TOKENS)
+        redactor = Redactor(self._patterns, secrets)
+        if self._patterns or holds_any(body, secrets):
+            body = redacted_body(body, redactor)
+        if is_quoted := bool(secrets) and _quotes(turn, observed.dialect, secrets):
+            log.warning("a reply quotes an API key: the key and the reply's logprobs are left out of the recording")
+        if self._patterns or is_quoted or redactor.removed:
+            turn = redacted_reply(turn, redactor, in_request=bool(redactor.removed))
+        if self._patterns and (unwritten := redactor.removed - self._removed):
+            self._file.append(recording.Line(removed=tuple(sorted(unwritten))))
+            self._removed |= unwritten
         try:
             query = Query(observed.as_model_call(body), observed.pin, observed.headers)
             _ = query.ask, query.tools

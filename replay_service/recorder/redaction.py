@@ -1,24 +1,37 @@
-"""Takes text that matches a pattern out of a request or a reply, also where streamed events cut it up."""
+"""Takes text out of a request, a reply or a trajectory, also where streamed events cut it up."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from replay_service import jsontext
+from replay_service.dialects import DIALECTS
 from replay_service.dialects import wire as stored
 from replay_service.dialects.sse import SentEvent
-from replay_service.identity import REDACTED
-from replay_service.trajectory import JsonPath, Turn, Wire
+from replay_service.identity import REDACTED, identity
+from replay_service.recorder.redactor import Redactor, TextSlot
+from replay_service.recorder.replies import UNREADABLE
+from replay_service.trajectory import OTHER_API, JsonPath, Message, Trajectory, Turn, Wire
+
+Stored = TypeVar("Stored", Turn, Trajectory)
 
 # Fields that spell a text again, token by token.
-PROMPT_TOKENS = ("prompt_token_ids", "prompt_logprobs")
-ALL_TOKENS = (*PROMPT_TOKENS, "logprobs", "logprobsResult", "token_ids")
-_POSITIONS = ("type", "index", "output_index", "content_index", "summary_index")
+_PROMPT_TOKENS = ("prompt_token_ids", "prompt_logprobs")
+_ALL_TOKENS = (*_PROMPT_TOKENS, "logprobs", "logprobsResult", "token_ids")
+_POSITIONS = ("type", "index", "output_index", "content_index", "summary_index", "thought")
+# These hold pieces of a text. A pattern is tried on the whole only, since a piece may end in the middle of a word.
+_DELTAS = ("content", "text", "delta", "arguments", "partial_json", "thinking", "reasoning", "reasoning_content")
+
+
+class _EventString(NamedTuple):
+    event: int
+    path: JsonPath
+    slot: TextSlot
+    text: str
 
 
 def pattern_for(texts: Iterable[str]) -> re.Pattern[str]:
@@ -34,81 +47,131 @@ def redacted(value: Any, pattern: re.Pattern[str]) -> Any:
     return [redacted(item, pattern) for item in value] if isinstance(value, list | tuple) else value
 
 
-def redacted_body(body: bytes, pattern: re.Pattern[str]) -> bytes:
+def redacted_body(body: bytes, redactor: Redactor) -> bytes:
     try:
-        return jsontext.dumps(redacted(jsontext.loads(body), pattern))
+        value = redactor.value(jsontext.loads(body))
     except ValueError:  # of a body that is no JSON, only a hash is stored
         return body
+    return jsontext.dumps(value) if redactor.removed else body
 
 
-def redacted_turn(turn: Turn, pattern: re.Pattern[str], emptied: Collection[str] = ALL_TOKENS) -> Turn:
-    """The fields in `emptied` lose their values too."""
-    parts = msgspec.convert(redacted(msgspec.to_builtins(Turn(turn.parts)), pattern), Turn).parts
-    wire = turn.wire and _redacted_wire(turn.wire, pattern, lambda value: _emptied(value, emptied))
-    return replace(turn, parts=parts, wire=wire, rebuilt=turn.rebuilt or parts != turn.parts)
+def redacted_reply(turn: Turn, redactor: Redactor, *, in_request: bool) -> Turn:
+    """Logprobs and token ids would spell the text again, so those of the reply or of the request go with it."""
+    redactor = redactor.fresh()
+    view = _redacted_struct(Turn(turn.parts, native=turn.native), redactor)
+    if turn.wire:
+        _redacted_wire(turn.wire, redactor, ())  # to learn whether it holds any
+    if not redactor.removed and not in_request:
+        return turn
+    emptied = _ALL_TOKENS if redactor.removed else _PROMPT_TOKENS
+    wire = turn.wire and _redacted_wire(turn.wire, redactor, emptied)
+    if wire and redactor.removed and not turn.unread and not _says_the_same(wire, view):
+        wire = None  # it may still hold the text. The parts are served
+    native = _emptied(view.native, emptied)
+    return replace(turn, parts=view.parts, native=native, wire=wire, rebuilt=turn.rebuilt or view.parts != turn.parts)
 
 
-def _redacted_wire(wire: Wire, pattern: re.Pattern[str], prepared: Callable[[Any], Any]) -> Wire:
+def redacted_trajectory(trajectory: Trajectory, patterns: Sequence[re.Pattern[str]]) -> Trajectory:
+    """As the recorder would have written it."""
+    if not patterns:
+        return trajectory
+    redactor, turns = Redactor(patterns), []
+    for turn in trajectory.turns:
+        asked = Turn(turn.parts, inputs=turn.inputs, tools=turn.tools)  # a reply comes back in later requests
+        if turn.ask and turn.ask.api == OTHER_API:
+            calls = [_redacted_other_call(entry, redactor) for entry in turn.inputs if isinstance(entry, Message)]
+            asked = replace(asked, inputs=tuple(calls))
+        else:
+            asked = _redacted_struct(asked, redactor)
+        turn = redacted_reply(turn, redactor, in_request=bool(redactor.removed))
+        turns.append(replace(turn, inputs=asked.inputs, tools=asked.tools))
+    trailing = _redacted_struct(Trajectory((), trailing=trajectory.trailing), redactor).trailing
+    return replace(
+        trajectory,
+        turns=tuple(turns),
+        trailing=trailing,
+        source=redactor.fresh().value(trajectory.source),
+        removed=tuple(sorted(redactor.removed.union(trajectory.removed))),
+    )
+
+
+def joined_texts(events: Iterable[SentEvent]) -> list[str]:
+    """For a stream of any API."""
+    return ["".join(piece.text for piece in pieces) for pieces in _streams([event.data for event in events])]
+
+
+def _redacted_struct(value: Stored, redactor: Redactor) -> Stored:
+    return msgspec.convert(redactor.value(msgspec.to_builtins(value)), type(value))
+
+
+def _redacted_other_call(call: Message, redactor: Redactor) -> Message:
+    """Its text is the route, and then the body."""
+    route, _, body = call.text.partition("\n")
+    return replace(call, text=f"{route}\n{redactor.value(body, TextSlot(is_json=True))}")
+
+
+def _redacted_wire(wire: Wire, redactor: Redactor, emptied: Collection[str]) -> Wire:
     if wire.events is None:
-        body, envelope, text = redacted([prepared(wire.body), wire.envelope, wire.text], pattern)
+        body, envelope, text = redactor.value([_emptied(wire.body, emptied), wire.envelope, wire.text])
         return replace(wire, body=body, envelope=envelope, text=text)
     events = list(stored.events_in(wire))
-    data = _across_events([prepared(event.data) for event in events], pattern)
-    events = [SentEvent(*redacted([value, event.head], pattern)) for value, event in zip(data, events, strict=True)]
-    return stored.of_events(wire.api, events, wire.envelope_key, wire.status)
+    data = _across_events([_emptied(event.data, emptied) for event in events], redactor)
+    heads = [event.head and redactor.value(event.head, TextSlot(name="type")) for event in events]
+    return stored.of_events(wire.api, list(map(SentEvent, data, heads)), wire.envelope_key, wire.status)
+
+
+def _says_the_same(wire: Wire, view: Turn) -> bool:
+    """A match can span two blocks of a reply, which its events keep apart."""
+    dialect = next((dialect for dialect in DIALECTS if dialect.name == wire.api), None)
+    if dialect is None or wire.events is None:
+        return True
+    try:
+        read = dialect.read_reply(dialect.assemble(list(stored.events_in(wire))) or {})
+    except UNREADABLE:
+        return False
+    return bool(read and (identity(read.as_message()), read.reasoning) == (identity(view.as_message()), view.reasoning))
 
 
 def _emptied(value: Any, names: Collection[str]) -> Any:
-    if isinstance(value, dict):
+    if isinstance(value, dict) and names:
         empty: dict[str, Any] = {name: [] if isinstance(value[name], list) else None for name in names if name in value}
         return {name: _emptied(item, names) for name, item in (value | empty).items()}
     return [_emptied(item, names) for item in value] if isinstance(value, list) else value
 
 
-def joined_texts(events: Iterable[SentEvent]) -> list[str]:
-    """For a stream of any API."""
-    return ["".join(text for _, _, text in pieces) for pieces in _streams([event.data for event in events])]
-
-
-def _streams(data: Sequence[Any]) -> Iterable[list[tuple[int, JsonPath, str]]]:
-    """The strings at one place of successive events are pieces of one text. Each comes with its event's number."""
-    streams: defaultdict[Hashable, list[tuple[int, JsonPath, str]]] = defaultdict(list)
+def _streams(data: Sequence[Any]) -> Iterable[list[_EventString]]:
+    """The strings at one place of successive events are pieces of one text."""
+    streams: defaultdict[Hashable, list[_EventString]] = defaultdict(list)
     for number, event in enumerate(data):
-        for place, path, text in _strings(event, (), ()) if isinstance(event, dict) else ():
-            streams[place].append((number, path, text))
+        for place, path, slot, text in _strings(event, (), (), TextSlot()):
+            streams[place].append(_EventString(event=number, path=path, slot=slot, text=text))
     return streams.values()
 
 
-def _across_events(data: list[Any], pattern: re.Pattern[str]) -> list[Any]:
+def _across_events(data: list[Any], redactor: Redactor) -> list[Any]:
     for pieces in _streams(data):
-        texts = [text for _, _, text in pieces]
-        if len(set(texts)) > 1:  # an id that every event repeats is no text
-            for (number, path, old), new in zip(pieces, _redacted_pieces(texts, pattern), strict=True):
-                data[number] = data[number] if new == old else stored.replaced(data[number], path, new)
+        texts: Sequence[str] = [piece.text for piece in pieces]
+        slot, spans_events = pieces[0].slot, pieces[0].event != pieces[-1].event
+        is_delta = spans_events and slot.name in _DELTAS
+        if is_delta or (spans_events and len(set(texts)) > 1):  # an id that every event repeats is no text
+            texts = redactor.pieces(texts, slot)
+        if not is_delta:
+            texts = [redactor.value(text, slot) for text in texts]
+        for piece, text in zip(pieces, texts, strict=True):
+            if text != piece.text:
+                data[piece.event] = stored.replaced(data[piece.event], piece.path, text)
     return data
 
 
-def _strings(value: Any, place: tuple[Hashable, ...], path: JsonPath) -> Iterator[tuple[Hashable, JsonPath, str]]:
+def _strings(
+    value: Any, place: tuple[Hashable, ...], path: JsonPath, slot: TextSlot
+) -> Iterator[tuple[Hashable, JsonPath, TextSlot, str]]:
     if isinstance(value, str):
-        yield place, path, value
+        yield place, path, slot, value
     elif isinstance(value, dict):
         position = tuple(str(value.get(name)) for name in _POSITIONS if name != "type" or not path)
         for name, item in value.items():
-            yield from _strings(item, (*place, position, name), (*path, name))
+            yield from _strings(item, (*place, position, name), (*path, name), slot.inner(value, name))
     elif isinstance(value, list):
         for number, item in enumerate(value):
-            yield from _strings(item, place, (*path, number))
-
-
-def _redacted_pieces(pieces: Sequence[str], pattern: re.Pattern[str]) -> Iterator[str]:
-    """The piece in which a match starts gets the replacement, and the others lose their share of it."""
-    whole = "".join(pieces)
-    spans = [match.span() for match in pattern.finditer(whole) if match[0]]
-    for piece, stop in zip(pieces, accumulate(map(len, pieces)), strict=True):
-        start = position = stop - len(piece)
-        kept = ""
-        for begin, end in spans:
-            if begin < stop and end > start:
-                kept += whole[position:begin] + (REDACTED if begin >= start else "")
-                position = end
-        yield kept + whole[position:stop]
+            yield from _strings(item, place, (*path, number), slot.item())

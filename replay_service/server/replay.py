@@ -20,7 +20,9 @@ from replay_service.pacing.cache import ScriptCache, script_for
 from replay_service.pacing.scheduler import Clock
 from replay_service.pacing.script import Pace, Script
 from replay_service.recorder.calls import ObservedRequest, RecordingFailed
-from replay_service.recorder.redaction import pattern_for, redacted_body
+from replay_service.recorder.redaction import redacted_body
+from replay_service.recorder.redactor import Redactor, compiled
+from replay_service.recorder.removals import RemovalFinder
 from replay_service.recorder.secrets import configured_secrets, holds_any, secrets_of
 from replay_service.server.exchange import NO_RETRY, Exchange, header_value
 from replay_service.server.faults import Faults
@@ -58,6 +60,8 @@ class Replayer:
         settings = self._settings = service.settings
         self._service, self._library, self._clock, self._journal, self._proxy = service, library, clock, journal, proxy
         self._metrics, self._secrets = service.metrics, configured_secrets(settings)
+        self._patterns = compiled(settings.redact)
+        self._finder: RemovalFinder | None = None
         self._matcher = Matcher(library, service.dealer, may_be_live=settings.forwards)
         self._looker = Matcher(library)  # for questions about a call, which must deal nothing
         self._reporter = Reporter(service.metrics, service.incidents)
@@ -115,9 +119,7 @@ class Replayer:
         self._scripts.close()
 
     def _match(self, observed: ObservedRequest, matcher: Matcher) -> tuple[Request, Outcome]:
-        body = observed.body
-        if self._library.has_redactions and holds_any(body, secrets := self._secrets_of(observed)):
-            body = redacted_body(body, pattern_for(secrets))  # as the recorder did
+        body = self._redacted_body(observed)
         try:
             request = observed.as_model_call(body)
         except InvalidRequest:
@@ -129,6 +131,15 @@ class Replayer:
         if request.model and len(request.model) > _LONGEST_MODEL:
             raise InvalidRequest(f"`model` must have at most {_LONGEST_MODEL} characters")
         return request, matcher.match(Query(request, observed.pin, observed.headers))
+
+    def _redacted_body(self, observed: ObservedRequest) -> bytes:
+        """Without what the recorder took out."""
+        if not (self._finder or self._library.has_redactions):
+            return observed.body
+        secrets = self._secrets_of(observed)
+        if not (self._finder or self._patterns or holds_any(observed.body, secrets)):
+            return observed.body
+        return redacted_body(observed.body, Redactor(self._patterns, secrets, self._finder))
 
     async def _plan(self, exchange: Exchange, observed: ObservedRequest) -> _Plan:
         dialect, started = exchange.dialect, time.time()

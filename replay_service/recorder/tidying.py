@@ -1,0 +1,83 @@
+"""Takes out of trajectories what changes when the same run is recorded again: clocks, random ids and their order."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import count
+
+from msgspec.structs import replace
+
+from replay_service import jsontext
+from replay_service.identity import Mask, arguments_of, identity, mask_of
+from replay_service.library.task import Markers
+from replay_service.settings import Settings
+from replay_service.trajectory import Kept, Trajectory, opening_of
+
+
+def tidied(trajectories: Iterable[Trajectory], settings: Settings) -> Iterator[Trajectory]:
+    runs = list(trajectories)
+    # Logs are read in a fixed order already, and that order numbers their attempts.
+    logs = [run for run in runs if not is_from_proxy(run)]
+    runs = [*logs, *_in_fixed_order([run for run in runs if is_from_proxy(run)], settings)]
+    parents = {run.parent_session for run in runs}
+    sessions: defaultdict[str, int] = defaultdict(count(1).__next__)
+    scopes: defaultdict[str, int] = defaultdict(count(1).__next__)
+    for run in runs:
+        is_linked = run.session in parents or run.parent_session
+        yield replace(
+            run,
+            turns=run.turns if settings.keep_timing else tuple(replace(turn, timing=None) for turn in run.turns),
+            session=str(sessions[run.session]) if run.session and is_linked else None,
+            parent_session=run.parent_session and str(sessions[run.parent_session]),
+            scope=run.scope and f"{run.scope.partition(':')[0]}:{scopes[run.scope]}",
+            source=None,
+        )
+
+
+def is_from_proxy(run: Trajectory) -> bool:
+    return bool(run.turns) and all(turn.ask for turn in run.turns)
+
+
+def _in_fixed_order(runs: Sequence[Trajectory], settings: Settings) -> list[Trajectory]:
+    """By what they ask first. Runs whose order decides what is served form a group, and keep that order."""
+    mask, markers = mask_of(settings.ignore), Markers(settings.task_pattern)
+    leaders = list(range(len(runs)))  # following these leads to one member of the group
+
+    def group_of(number: int) -> int:
+        while leaders[number] != number:
+            leaders[number] = leaders[leaders[number]]
+            number = leaders[number]
+        return number
+
+    first_with: dict[Hashable, int] = {}
+    for number, run in enumerate(runs):
+        for claim in _claims(run, mask, markers):
+            leaders[group_of(number)] = group_of(first_with.setdefault(claim, number))
+    ranks: dict[int, tuple[bool, bytes]] = {}
+    for number, run in enumerate(runs):
+        rank = run.parent_session is not None, _opening_words(run, mask)
+        ranks[group_of(number)] = min(rank, ranks.get(group_of(number), rank))
+    return [runs[number] for number in sorted(range(len(runs)), key=lambda number: ranks[group_of(number)])]
+
+
+def _claims(run: Trajectory, mask: Mask, markers: Markers) -> Iterator[Hashable]:
+    """Its requests, which are dealt in order, and the task whose attempts are numbered in order."""
+    name = run.instance_id or markers.find(opening_of(run.first_request()))
+    if name and not run.parent_session and run.attempt is None:
+        yield name
+    history: list[int] = []
+    for turn in run.turns:
+        request = [] if turn.rewrites else list(history)
+        for entry in turn.inputs:
+            request += history[entry.start : entry.stop] if isinstance(entry, Kept) else [identity(entry, mask)]
+        yield run.instance_id, run.attempt, turn.ask and (turn.ask.model, turn.ask.seed), hash(tuple(request))
+        history = history if turn.side else [*request, identity(turn.as_message(), mask)]
+
+
+def _opening_words(run: Trajectory, mask: Mask) -> bytes:
+    """The latest message first: a change to the system prompt then moves no run."""
+    messages = [
+        [mask(message.text), *(mask(arguments_of(call)) for call in message.calls), *map(repr, message.attachments)]
+        for message in reversed(run.first_request())
+    ]
+    ask = run.turns[0].ask
+    return jsontext.dumps([run.instance_id, run.attempt, messages, run.model, ask and ask.seed])
