@@ -78,6 +78,11 @@ def _xml(analysis: str, plan: str, commands: Sequence[dict[str, Any]], done: boo
     )
 
 
+def _without_warnings(text: str) -> str:
+    """They are about the form of a reply, and one that we rebuilt has another."""
+    return text.partition("\n\n")[2] if text.startswith("Previous response had warnings:") else text
+
+
 def _command_in(reply: str) -> str:
     keystrokes = [json.loads(text, strict=False) for text in _JSON_KEYSTROKES.findall(reply)]
     return "".join(keystrokes or _XML_KEYSTROKES.findall(reply)).strip() or "(no keystrokes)"
@@ -98,6 +103,7 @@ PROFILE = Profile(
     output_starts=("New Terminal Output:", "Current Terminal Screen:", "Current terminal state:"),
     quoted_output=(r"\*\*Current Terminal Screen:\*\*[\s\S]*",),
     task_templates=(r"You are an AI assistant.*?\nTask Description:\n(.*)\nCurrent terminal state:",),
+    unwrappers=(_without_warnings,),
     command_in=_command_in,
     closing_turn=_closing_turn,
     side_call_phrases=("hand off your work", "picking up work from a previous", "the next agent has a few questions"),

@@ -76,12 +76,12 @@ def _tool_result(
     (command,) = redacted([command_of(result.call, result.reply_text, profile)], secrets)
     entry.command = _excerpt(command, 0)
     if result.diverged or (may_differ and result.recorded.text != result.observed.text):
-        recorded, observed = redacted([result.recorded.text, result.observed.text], secrets)
+        recorded, observed = redacted([profile.own_text(m.text) for m in (result.recorded, result.observed)], secrets)
         starts = _first_difference(recorded, observed, profile)
         entry.output_changed = may_differ and starts is not None
         if entry.diverged or entry.output_changed:
             entry.recorded, entry.observed = (
-                _excerpt(text.rstrip(), start - _EXCERPT_CHARACTERS // 4)
+                _excerpt(text, start - _EXCERPT_CHARACTERS // 4)
                 for text, start in zip((recorded, observed), starts or (0, 0), strict=True)
             )
     return entry

@@ -171,3 +171,9 @@ def test_codex_calls_keep_their_kind_and_their_bytes(run_of):
 def test_what_a_reply_loses_is_told(tmp_path, unread):
     _, report = read(write(tmp_path / "log", atif([{**atif_step(ANSWER), **unread}])))
     assert "is served without" in report.warnings[0]
+
+
+def test_a_codex_summary_is_a_side_call(run_of):
+    run = run_of(atif([block("c1", 100), block("So far.", 200), block("End.", 50)], "codex"))
+    assert [turn.side for turn in run.turns] == [False, True, False]
+    assert [role for role, _ in histories(run)[-1]] == ["user", "user"]

@@ -31,6 +31,7 @@ class PinnedTrial:
     name: str  # of its folder
     recorded_log: Path
     variables: Mapping[str, str]  # the base URLs, by the variables that hold them
+    summaries_before: Sequence[int] | None = None  # turns. None: the agent decides, as a real model may take over
 
 
 @dataclass(frozen=True, kw_only=True)

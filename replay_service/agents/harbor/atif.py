@@ -1,18 +1,26 @@
 """Harbor's Agent Trajectory Interchange Format."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service.agents import claude_code, terminus
+from replay_service.agents import claude_code, codex, terminus
 from replay_service.agents.common.chatlog import ChatLog
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, id_of, moment_of, timing_of, tools_of
 from replay_service.agents.harbor import summaries
 from replay_service.agents.harbor.replies import reply_of, results_after, warn_of_unread
-from replay_service.agents.harbor.steps import Step, chains_of, grouped_by_call, is_split_by_block, results_of
+from replay_service.agents.harbor.steps import (
+    Step,
+    chains_of,
+    grouped_by_call,
+    is_codex_summary,
+    is_split_by_block,
+    results_of,
+)
 from replay_service.dialects.base import objects, text_of
 from replay_service.files.records import LogError, LogFile
 from replay_service.trajectory import Message, Reasoning, Text, Trajectory, Turn
@@ -48,6 +56,13 @@ class _StepHistory:
                 raise ValueError(f"step {step.get('step_id')} has the unknown source {source!r:.40}")
         is_in_order = step["source"] == "agent" or not self._replies  # a summary's steps are written afterwards
         self._last_moment = moment_of(step.get("timestamp")) if is_in_order else None
+
+    def take_codex_summary(self, steps: list[Step]) -> None:
+        """Codex goes on with the user's messages and the summary. The words that it puts before that are lost."""
+        turn = reply_of(steps, self._agent)
+        self.log.side_call(turn, self.log.messages)
+        kept = [message for message in self.log.messages if message.role in ("system", "user")]
+        self.log.messages = [*kept, Message("user", f"{codex.PROFILE.compaction_marks[0]}\n{turn.text}")]
 
     def _take_prompt(self, text: str) -> None:
         if self._agent == claude_code.PROFILE.name and text.startswith(claude_code.PROFILE.compaction_marks):
@@ -107,8 +122,12 @@ def _trajectories(document: dict[str, Any], file: LogFile, parent: str | None) -
     split_by_block = is_split_by_block(agent, steps)
     for number, chain in enumerate(chains_of(steps, file)):
         run = _StepHistory(document, file)
-        for group in grouped_by_call(chain, split_by_block):
-            run.take(group)
+        groups = grouped_by_call(chain, split_by_block)
+        for group, following in zip_longest(groups, groups[1:]):
+            if agent == codex.PROFILE.name and following and is_codex_summary(group[-1], following[0]):
+                run.take_codex_summary(group)
+            else:
+                run.take(group)
         models = [dig(document, "agent", "model_name"), *(step.get("model_name") for step in chain)]
         yield Trajectory(
             turns=run.log.turns,

@@ -4,6 +4,7 @@ A sweep copies this file, and Harbor's Python imports the copy. So it imports no
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ class PinTrials:
             planned.setdefault(config.task.name or config.task.path.name, []).append(config)
         trials = [self._pinned(trial, planned, job.config.agents) for trial in self._plan["trials"]]
         job._trial_configs, job._remaining_trial_configs = trials, list(trials)
+        if any(trial.agent.name == "terminus-2" for trial in trials):
+            _summarise_as_recorded({trial["name"]: trial["summaries_before"] for trial in self._plan["trials"]})
 
     async def on_job_end(self, job_result: Any) -> None:
         pass
@@ -36,6 +39,26 @@ class PinTrials:
         if _takes_base_url(agent):
             agent.base_url, agent.model_api_key_name = trial["base_url"], self._plan["key_variable"]
         return config.model_copy(update={"trial_name": trial["name"], "agent": agent})
+
+
+def _summarise_as_recorded(turns_by_trial: dict[str, list[int] | None]) -> None:
+    """terminus-2 decides by its own count of tokens, which rebuilt replies and a new host name change.
+
+    A turn earlier or later, it would ask for a summary that was never recorded.
+    """
+    from harbor.agents.terminus_2 import Terminus2  # type: ignore[import-not-found]
+
+    check = getattr(Terminus2, "_check_proactive_summarization", None)
+
+    async def check_as_recorded(agent: Any, *arguments: Any) -> Any:
+        turns, options = turns_by_trial.get(agent.logs_dir.parent.name), agent.options
+        if turns is not None and not (options.trajectory_config or {}).get("linear_history"):
+            threshold = sys.maxsize if agent._n_episodes - 1 in turns else -sys.maxsize
+            agent.options = options.model_copy(update={"proactive_summarization_threshold": threshold})
+        return check and await check(agent, *arguments)
+
+    if check:
+        Terminus2._check_proactive_summarization = check_as_recorded
 
 
 def _takes_base_url(agent: Any) -> bool:

@@ -73,6 +73,7 @@ def prepare(trials: Sequence[PinnedTrial], concurrency: int, folder: Path, resul
             "agent": agents.index(by_log[trial.recorded_log].agent),
             "base_url": trial.variables["OPENAI_BASE_URL"],
             "variables": dict(trial.variables),
+            "summaries_before": trial.summaries_before,
         }
         for trial in trials
     ]

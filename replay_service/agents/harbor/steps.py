@@ -66,6 +66,12 @@ def _prompt_tokens(steps: list[Step]) -> int:
     return next(filter(None, (count_in(step, "metrics", "prompt_tokens") for step in reversed(steps))), 0)
 
 
+def is_codex_summary(step: Step, following: Step) -> bool:
+    """It is logged as any reply is. But the model is called again with no new message, and with a shorter history."""
+    are_calls = step["source"] == following["source"] == "agent" and not step.get("tool_calls")
+    return are_calls and 0 < _prompt_tokens([following]) < _prompt_tokens([step])
+
+
 def is_split_by_block(agent: str, steps: list[Step]) -> bool:
     return agent in _SPLIT_BY_BLOCK and not any(map(_holds_whole_call, steps))
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from replay_service.agents import PROFILES
 from replay_service.agents.common.harness import PinnedTrial, Relauncher, TrialResult, end_of_file
+from replay_service.errors import UserError
 from replay_service.experiments.sweep.level import LevelRun
 from replay_service.experiments.sweep.pairing import Pairing, paired
 from replay_service.experiments.sweep.results import ResultFinder, recorded_result
@@ -18,6 +19,7 @@ from replay_service.jsontext import without_surrogates
 from replay_service.process.guarded import Ending
 
 _POLL_SECONDS = 0.5
+_QUOTED_LINES = 8
 
 
 def relauncher_named(name: str) -> Relauncher:
@@ -77,9 +79,10 @@ class _JobRun(ABC):
                 await harness
         ending = harness.result()
         cause = ending.error or f"the harness exited with {ending.exit_code} and left no result for this trial"
-        last_words = (end_of_file(self._log) or "").strip().splitlines()[-1:] if ending.exit_code else []
-        causes = [cause, *self._finder.unreadable[:1], *(f"its log ends: {line[-300:]}" for line in last_words)]
-        await self._finish_trials("; ".join(causes))
+        if level.sweep.settings.harness and ending.exit_code and not self._finder.has_found_any:
+            last_lines = "\n".join((end_of_file(self._log) or "").splitlines()[-_QUOTED_LINES:])
+            raise UserError(f"the harness failed before any trial ended. {self._log} ends:\n{last_lines}")
+        await self._finish_trials("; ".join([cause, *self._finder.unreadable[:1]]))
         Job(
             concurrency=level.concurrency,
             run=self._run,
@@ -177,6 +180,7 @@ class _PinnedJob(_JobRun):
                 name=name,
                 recorded_log=Path(planned.source or ""),
                 variables=level.service.base_urls(run, planned.instance, planned.attempt),
+                summaries_before=None if settings.forwards else _summarised_turns(level, planned),
             )
             for name, (planned, run) in self._waiting.items()
         ]
@@ -190,3 +194,14 @@ class _PinnedJob(_JobRun):
             planned, run = self._waiting.pop(name)
             calls = await self._level.service.take_calls(run)
             self._save(Pairing(planned, results.get(name), calls=calls), run, cause_of_missing)
+
+
+def _summarised_turns(level: LevelRun, planned: Planned) -> list[int]:
+    """Those before which the agent had its whole history summarised."""
+    turns, number, last_reply = [], 0, None
+    for turn, request in level.recordings.trajectory(planned.instance, planned.attempt or 0).requests():
+        if not turn.side:
+            number, last_reply = number + 1, turn.as_message()
+        elif request[-2:-1] == [last_reply]:
+            turns.append(number)
+    return turns

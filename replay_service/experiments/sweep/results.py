@@ -28,6 +28,10 @@ class ResultFinder:
         self._read: dict[Path, tuple[int, int]] = {}  # the size and the time of each file, when it was last read
         self.unreadable: list[str] = []
 
+    @property
+    def has_found_any(self) -> bool:
+        return bool(self._given)
+
     def new_results(self, final: bool) -> list[TrialResult]:
         """While the harness runs, a file may be half written, and a trial that errored may be tried again."""
         found = []
