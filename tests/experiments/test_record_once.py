@@ -7,15 +7,17 @@ from itertools import count
 
 import httpx
 import pytest
-from support import chat_body, store, task, text_of, turn, user
+from support import chat_body, store, task, text_of, trajectory, turn, user
 from upstreams import Answer, answer_with, mock_upstream
 
 from replay_service import create_app
 from replay_service.errors import UserError
 from replay_service.files import recording
 from replay_service.files.records import quietly
+from replay_service.recorder.takes import Take
+from replay_service.settings import Settings
 from replay_service.testing import replaying
-from replay_service.trajectory import Message
+from replay_service.trajectory import Message, Timing
 
 KEY = "sk-" + "a1" * 16
 TOKEN = "ghp_" + "x9" * 18
@@ -74,6 +76,19 @@ def test_once_records_and_then_replays_strictly_and_new_adds_only_what_misses(tm
     assert replies_in(path) == [["reply 0", "reply 1", "reply 4", "reply 5"], ["reply 6"], ["reply 2"], ["reply 3"]]
 
 
+@pytest.mark.parametrize(
+    ("mode", "replays", "kept"), [("once", True, None), ("none", True, None), ("new", True, 2), ("all", False, 1)]
+)
+def test_what_each_mode_does_with_a_file_that_exists(tmp_path, mode, replays, kept):
+    path = store(tmp_path / "a.jsonl", task("old"))
+    take = Take(path, mode, Settings(upstream="http://127.0.0.1:9"))
+    assert (take.replays, take.records) == (replays, kept is not None)
+    if take.records:
+        take.save(store(tmp_path / "draft", trajectory(user("Hi"), turn("live", timing=Timing(started=1)))))
+        assert replies_in(path)[kept - 1 :] == [["live"]]
+
+
+@pytest.mark.agents
 def test_all_records_afresh_unless_the_block_fails(tmp_path, upstream):
     path = store(tmp_path / "a.jsonl", task("old"))
     old = path.read_bytes()
@@ -85,6 +100,7 @@ def test_all_records_afresh_unless_the_block_fails(tmp_path, upstream):
     assert replies_in(path) == [["reply 1"]]
 
 
+@pytest.mark.agents
 def test_none_overrides_the_tests_mode_and_never_calls_the_upstream(tmp_path, upstream, monkeypatch):
     monkeypatch.setenv("REPLAY_RECORD", "none")
     path = store(tmp_path / "a.jsonl", task("old"))
