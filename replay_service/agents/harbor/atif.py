@@ -54,8 +54,8 @@ class _StepHistory:
                 self._take_reply(steps)
             case source:
                 raise ValueError(f"step {step.get('step_id')} has the unknown source {source!r:.40}")
-        is_in_order = step["source"] == "agent" or not self._replies  # a summary's steps are written afterwards
-        self._last_moment = moment_of(step.get("timestamp")) if is_in_order else None
+        if step["source"] == "agent" or not self._replies:  # a summary's steps are written afterwards
+            self._last_moment = moment_of(step.get("timestamp"))
 
     def take_codex_summary(self, steps: list[Step]) -> None:
         """Codex goes on with the user's messages and the summary. The words that it puts before that are lost."""
@@ -74,7 +74,7 @@ class _StepHistory:
         results = results_of(step)
         references = [reference for result in results for reference in objects(result, "subagent_trajectory_ref")]
         if self._is_terminus and references:
-            summaries.add_summary(self.log, references, self._file)
+            self._last_moment = summaries.add_summary(self.log, references, self._file)
         elif dig(step, "extra", "context_management", "boundary") == "replace":
             system = [message for message in self.log.messages if message.role == "system"]
             summary = [Message("user", text_of(result["content"])) for result in results if result.get("content")]

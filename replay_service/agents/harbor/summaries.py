@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from replay_service.agents import terminus
 from replay_service.agents.common.chatlog import ChatLog
+from replay_service.agents.common.values import moment_of
 from replay_service.agents.harbor.replies import reply_of
 from replay_service.agents.profile import Neighbours
 from replay_service.dialects.base import objects, text_of
@@ -20,14 +21,15 @@ class _SummaryCall(NamedTuple):
     prompt: Message
     reply: Turn
     copied_steps: int
+    ended: float | None
 
     @property
     def exchange(self) -> list[Message]:
         return [self.prompt, self.reply.as_message()]
 
 
-def add_summary(log: ChatLog, references: Sequence[dict[str, Any]], file: LogFile) -> None:
-    """Add the three calls as side calls, and leave the history as the agent did."""
+def add_summary(log: ChatLog, references: Sequence[dict[str, Any]], file: LogFile) -> float | None:
+    """Add the three calls as side calls, and leave the history as the agent did. Gives the time when they ended."""
     paths = [file.path.with_name(Path(reference.get("trajectory_path") or "none").name) for reference in references]
     calls = {kind[1]: _call_in(path) for path in paths if (kind := _FILE_NAME.fullmatch(path.name))}
     summary, questions, answers = map(calls.get, ("summary", "questions", "answers"))
@@ -44,14 +46,19 @@ def add_summary(log: ChatLog, references: Sequence[dict[str, Any]], file: LogFil
     if not (summary and questions and answers):
         file.warn("the files of a summarisation are missing, so a replay cannot get past it")
     log.messages = log.messages[:1] + (questions.exchange if questions else [])
+    return answers.ended if answers else None
 
 
 def _call_in(path: Path) -> _SummaryCall | None:
     steps = objects(next(quietly(path).records(), {}), "steps") if path.is_file() else []
     if [step.get("source") for step in steps[-2:]] != ["user", "agent"]:
         return None
-    prompt = Message("user", text_of(steps[-2].get("message")))
-    return _SummaryCall(prompt=prompt, reply=reply_of(steps[-1:], terminus.NAME), copied_steps=len(steps) - 2)
+    return _SummaryCall(
+        prompt=Message("user", text_of(steps[-2].get("message"))),
+        reply=reply_of(steps[-1:], terminus.NAME),
+        copied_steps=len(steps) - 2,
+        ended=moment_of(steps[-1].get("timestamp")),
+    )
 
 
 def log_that_holds(path: Path, neighbours: Neighbours) -> Path | None:
