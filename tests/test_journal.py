@@ -23,7 +23,8 @@ def test_each_call_has_a_line_and_a_differing_result_an_excerpt_without_keys(ser
     server.http.post("/journal/flush", headers=headers)
     hit, diverged, missed = calls_in(tmp_path / "j")
     assert (hit.run, hit.instance, hit.attempt, hit.turn, hit.outcome, hit.completed) == ("r", "a", 0, 1, "hit", True)
-    assert (hit.recorded_turns, hit.results) == (3, [journal.ToolResult("bash", "exit 0", "exit 0")])
+    command = task("a").turns[0].calls[0].arguments
+    assert (hit.recorded_turns, hit.results) == (3, [journal.ToolResult("bash", "exit 0", "exit 0", command=command)])
     assert hit.started <= hit.ended <= diverged.started
     (tool,) = diverged.results
     assert (diverged.reason, tool.diverged, tool.observed_status, tool.command) == (
