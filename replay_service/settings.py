@@ -144,6 +144,9 @@ class Settings:
     journal: Annotated[Path | None, Option("Write a line for each call here.", "DIR", "serve", in_chart=False)] = None
 
     max_body_bytes: Annotated[int, Option("Answer 413 to a body that inflates past this.", "N", _ALL, 1)] = 64 << 20
+    max_in_flight_bytes: Annotated[
+        int, Option("Answer 503 while a worker's request bodies add up to this.", "N", _ALL, 1)
+    ] = 256 << 20
     cache_bytes: Annotated[int, Option("Each worker's memory for turns and rendered replies.", "N", minimum=0)] = (
         128 << 20
     )

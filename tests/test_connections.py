@@ -4,9 +4,10 @@ import gc
 import json
 import re
 import socket
+from http.client import HTTPResponse
 
 import pytest
-from support import chat_body, history, task, wait_until
+from support import chat_body, events_of, history, task, wait_until
 
 from replay_service.server import lifecycle
 
@@ -84,3 +85,68 @@ def test_a_closed_connection_leaves_nothing_for_the_cycle_collector(serve, pace,
         assert gc.collect() < 50
     finally:
         gc.enable()
+
+
+def reply_on(connection):
+    with HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, response.read()
+
+
+def streamed_text(body):
+    assert body.endswith(b"data: [DONE]\n\n")
+    return "".join(choice["delta"].get("content") or "" for event in events_of(body) for choice in event["choices"])
+
+
+def test_an_offer_of_http_2_is_declined_and_its_body_read(serve):
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+    with socket.create_connection(("127.0.0.1", serve(A).port), 20) as connection:
+        for number in (0, 1):
+            connection.sendall(request(number, offer))
+            assert b"a step %d" % number in reply_on(connection)[1]
+
+
+@pytest.mark.parametrize("pace", [0, 1], ids=["at once", "paced"])
+def test_an_http_1_0_client_gets_a_stream_without_chunks(serve, pace):
+    with socket.create_connection(("127.0.0.1", serve(A, inter_token_time=pace).port), 20) as connection:
+        connection.sendall(request(0, version=b"1.0", stream=True))
+        head, _, body = until_closed(connection).partition(b"\r\n\r\n")
+    assert (b"chunked" in head, body[:6], streamed_text(body)) == (False, b"data: ", "a step 0")
+
+
+def test_an_http_1_0_client_sees_a_cut_as_an_error(serve):
+    with socket.create_connection(("127.0.0.1", serve(A, fault=("cut=1",)).port), 20) as connection:
+        connection.sendall(request(0, version=b"1.0", stream=True))
+        with pytest.raises(ConnectionResetError):
+            until_closed(connection)
+
+
+@pytest.mark.parametrize("version", [b"1.0", b"1.1"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_half_closes_gets_its_reply(serve, stream, version):
+    with socket.create_connection(("127.0.0.1", serve(A, time_to_first_token=120).port), 20) as connection:
+        connection.sendall(request(0, version=version, stream=stream))
+        connection.shutdown(socket.SHUT_WR)
+        status, body = reply_on(connection)
+        text = streamed_text(body) if stream else json.loads(body)["choices"][0]["message"]["content"]
+        assert (status, text, connection.recv(1)) == (200, "a step 0", b"")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_right_after_its_request_frees_its_stream(serve, stream):
+    server = serve(A, time_to_first_token=60_000)
+    with socket.create_connection(("127.0.0.1", server.port), 20) as connection:
+        connection.sendall(request(0, stream=stream))
+        wait_until(lambda: server.metric("replay_active_streams"))
+        if stream:
+            connection.recv(65536)
+    wait_until(lambda: not server.metric("replay_active_streams"))
+
+
+def test_headers_have_a_limit_that_a_body_does_not_count_towards(serve):
+    server = serve(A)
+    for size, status in ((60_000, 200), (70_000, 431), (3_000_000, 431)):
+        with socket.create_connection(("127.0.0.1", server.port), 20) as connection:
+            connection.sendall(request(0, b"X-Padding: %b\r\n" % (b"x" * size), user="x" * 100_000))
+            assert reply_on(connection)[0] == status
+    assert server.metric("replay_limits_reached_total", limit="headers") == 2

@@ -14,7 +14,7 @@ import anthropic
 import httpx
 import openai
 import pytest
-from support import chat_body, store, task, trajectory, turn, user, wait_until
+from support import HAS_DIRECT, chat_body, store, task, trajectory, turn, user, wait_until
 
 from replay_service.files import journal
 from replay_service.process.service import running_service
@@ -32,6 +32,10 @@ def path(tmp_path):
 
 def get(service, route):
     return httpx.get(service.url + route, verify=False)
+
+
+def log_lines(service):
+    return [line for line in service.log().splitlines() if HAS_DIRECT or "does not know uvicorn" not in line]
 
 
 def miss(service):
@@ -54,7 +58,7 @@ def test_sigterm_turns_readiness_off_and_lets_streams_finish(path, workers):
         wait_until(lambda: get(service, "/readyz").status_code == 503)
         assert get(service, "/healthz").status_code == 200
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == WORDS
-        assert (service.process.wait(20), service.log()) == (0, "")
+        assert (service.process.wait(20), log_lines(service)) == (0, [])
 
 
 def test_a_reply_that_outlasts_the_grace_is_cut_so_that_sdks_raise(path):
@@ -96,6 +100,7 @@ def test_every_scrape_sums_all_workers_also_after_they_were_killed(path, tmp_pat
 
 
 @linux_only
+@pytest.mark.skipif(not HAS_DIRECT, reason="only the direct transport asks the kernel")
 @pytest.mark.parametrize("sent_meanwhile", ["the call", "nothing", "another request"])
 def test_a_request_that_waited_to_be_accepted_is_dated_from_its_arrival(path, sent_meanwhile):
     with running_service(["serve", path]) as service, closing(HTTPConnection(service.url[7:], timeout=20)) as client:
@@ -139,7 +144,7 @@ def test_the_open_file_limit_is_raised_and_a_miss_is_one_json_line(path):
         with running_service(["serve", path]) as service:
             assert resource.prlimit(service.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)
             miss(service)
-            (line,) = map(json.loads, service.log().splitlines())
+            (line,) = map(json.loads, log_lines(service))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert (line["message"], line["reason"], line["instance"]) == ("miss", "unknown_task", "b\u202e")

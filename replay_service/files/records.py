@@ -43,6 +43,7 @@ class LogFile:
         self.line: int | None = None  # of the record last handed out
         self.raw: bytes | None = None  # that record's text, where it is a whole line
         self.one_record_a_line = one_record_a_line  # a line that is not JSON then costs only itself
+        self.damaged_lines = 0  # so far; a reader can tell from it where a record may be lost
         self._warn = warn
 
     def error(self, cause: str) -> LogError:
@@ -118,6 +119,7 @@ class LogFile:
 
     def _salvage(self, line: bytes, error: ValueError) -> list[Any]:
         """The whole records of a line in which one write ran into another."""
+        self.damaged_lines += 1
         text, whole = line.decode(errors="surrogateescape").strip(), []
         decoder, end = json.JSONDecoder(), 0
         for start in chain([0], (splice.start() for splice in islice(_SPLICE.finditer(text), _MOST_SPLICES))):

@@ -22,7 +22,7 @@ from replay_service.server.transport import SCOPE_KEY, AsgiTransport
 if TYPE_CHECKING:
     from replay_service.server.proxy import Proxy
 
-_INVALID_CODES = {401: "invalid_api_key", 413: "request_too_large", 415: "unsupported_encoding"}
+_INVALID_CODES = {401: "invalid_api_key", 413: "request_too_large", 415: "unsupported_encoding", 503: "overloaded"}
 _FORWARDED = [(b"x-replay-outcome", b"forwarded")]
 _MODELS = re.compile(r"(?:/openai(?:/v1)?)?/models(?:/(.+))?")
 _USE_HTTP = 426, "websocket_unsupported", "use HTTP"
@@ -46,12 +46,12 @@ class CallHandler:
         self, answer: Callable[[Exchange], Awaitable[None]], scope: Scope, receive: Receive, send: Send
     ) -> None:
         if transport := scope.pop(SCOPE_KEY, None):  # left in, it would be a reference cycle
-            await answer(Exchange(scope, receive, transport))
+            await answer(Exchange(scope, receive, transport, self._worker.limits))
         elif scope["type"] == "websocket":
             await _decline(WebSocket(scope, receive, send))
         else:
             with AsgiTransport(scope, receive, send, self._service.settings.send_timeout) as transport:
-                await answer(Exchange(scope, receive, transport))
+                await answer(Exchange(scope, receive, transport, self._worker.limits))
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
@@ -65,11 +65,15 @@ class CallHandler:
             await self._refuse(exchange, InvalidRequest("the body is nested too deeply"))
         except ClientGone:
             pass
+        finally:
+            exchange.share.release()
 
     async def _refuse(self, exchange: Exchange, error: InvalidRequest) -> None:
         if exchange.is_model_call:
             self._service.metrics.count("requests", exchange.dialect.name, "invalid")
-        headers = [NO_RETRY]
+        headers = [(b"retry-after", b"1") if error.status == 503 else NO_RETRY]
+        if error.status in (413, 503):
+            self._worker.limits.note_refusal("body" if error.status == 413 else "bodies_in_flight", str(error))
         if error.status == 401:  # a browser then asks for the key, as the password
             headers.append((b"www-authenticate", b'Basic realm="replay-service"'))
         await exchange.fail(error.status, _INVALID_CODES.get(error.status, "invalid_request"), str(error), headers)

@@ -12,14 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
+from replay_service.server.connection import LINGER_SECONDS, TolerantConnection
 from replay_service.server.transport import SCOPE_KEY, Headers, Produce
 
 KNOWN_UVICORNS = ("0.58.",)
 
-# A client that is still sending would miss our early answer if we closed at once.
-_LINGER_SECONDS = 5.0
 # A connection that was accepted just before a shutdown has its request on the way.
 _FIRST_REQUEST_SECONDS = 1.0
 # uvicorn pauses reading at 64 kB, which would cost most histories two more system calls.
@@ -39,7 +38,7 @@ def _time_unread(transport: asyncio.Transport) -> float:
     return 0.0
 
 
-class DirectTransport(HttpToolsProtocol):
+class DirectTransport(TolerantConnection):
     lost = False
     accept_wait = 0.0  # how long this request, if it is the first, lay in the kernel's queue
     _answering: RequestResponseCycle
@@ -176,7 +175,7 @@ class DirectTransport(HttpToolsProtocol):
             self.flow.resume_reading()
             self._idle_since = self.loop.time()
             if self._receiving:
-                self._linger_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+                self._linger_timer = self.loop.call_later(LINGER_SECONDS, self.transport.abort)
 
     def shutdown(self) -> None:
         self._closing = True

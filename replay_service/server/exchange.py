@@ -12,12 +12,15 @@ from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest
 from replay_service.matching.outcome import Pin
 from replay_service.recorder.calls import ObservedRequest
 from replay_service.server.address import address_of
-from replay_service.server.body import read_body
+from replay_service.server.body import Share, read_body
+from replay_service.server.limits import Limits
 from replay_service.server.transport import Headers, Transport
 from replay_service.trajectory import OTHER_API
 
 JSON = (b"content-type", b"application/json")
 NO_RETRY = (b"x-should-retry", b"false")
+# Up to this size a body counts as in flight only while it arrives: thousands of such calls may wait for their replies.
+_ORDINARY_BODY_BYTES = 1 << 20
 
 
 @lru_cache(maxsize=4096)
@@ -27,9 +30,10 @@ def header_value(text: str) -> bytes:
 
 
 class Exchange:
-    __slots__ = ("_receive", "address", "headers", "instance", "scope", "transport")
+    __slots__ = ("_receive", "address", "headers", "instance", "scope", "share", "transport")
 
-    def __init__(self, scope: Scope, receive: Receive, transport: Transport) -> None:
+    def __init__(self, scope: Scope, receive: Receive, transport: Transport, limits: Limits) -> None:
+        self.share = Share(limits)
         self.scope, self._receive, self.transport = scope, receive, transport
         self.address = address_of(scope)
         self.instance: str | None = None  # the id of the recording that it matched, under which it is recorded
@@ -59,7 +63,10 @@ class Exchange:
         return Pin(instance, int(attempt) if attempt else None, address.run or _decoded(headers.get("x-replay-run")))
 
     async def body(self, limit: int) -> bytes:
-        return await read_body(self.headers, self.transport, self._receive, limit)
+        body = await read_body(self.headers, self.transport, self._receive, limit, self.share)
+        if len(body) <= _ORDINARY_BODY_BYTES:
+            self.share.release()
+        return body
 
     def observed(self, body: bytes) -> ObservedRequest:
         address, pin = self.address, self.pin()

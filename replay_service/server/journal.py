@@ -6,9 +6,12 @@ import os
 import queue
 import re
 import socket
+import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from io import FileIO
 from itertools import zip_longest
 from pathlib import Path
 
@@ -39,8 +42,11 @@ def check_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"cannot create the journal folder {folder}: {error.strerror}") from None
-    if not os.access(folder, os.W_OK):
-        raise UserError(f"cannot write to the journal folder {folder}")
+    try:
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(journal.HEADER)
+    except OSError as error:
+        raise UserError(f"cannot write to the journal folder {folder}: {error.strerror}") from None
 
 
 def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: list[str]) -> journal.JournalCall:
@@ -119,8 +125,10 @@ def _excerpt(text: str, start: int) -> str:
 class Journal:
     def __init__(self, folder: Path, count_dropped: Callable[[int], None]) -> None:
         name = journal.FILE_PATTERN.replace("*", f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:8]}")
-        self._file = (folder / name).open("xb", buffering=0)
-        self._file.write(journal.HEADER)
+        self._path = folder / name
+        self._file: FileIO | None = None
+        with suppress(OSError):  # the disk has filled since the start. This worker serves, and counts what it drops
+            self._append(b"")
         self._count_dropped = count_dropped
         self._waiting: queue.Queue[journal.JournalCall] = queue.Queue(_MOST_WAITING)
         self._refused = 0  # written by the event loop alone
@@ -146,7 +154,8 @@ class Journal:
         if self._thread is not threading.current_thread():  # the collector can free an app in any thread
             self._thread.join()
         self._write_waiting()
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def _write_until_closed(self) -> None:
         while not self._closing.wait(_BATCH_SECONDS):
@@ -160,15 +169,24 @@ class Journal:
             self._drop(refused, "its disk is too slow")
             if self._missing:
                 lines.append(journal.JournalLine(dropped=self._missing))
-            size = self._file.tell()
             try:
-                data = b"".join(jsontext.dumps_struct(line) + b"\n" for line in lines)
-                while data:
-                    data = data[self._file.write(data) :]
+                if lines:
+                    self._append(b"".join(jsontext.dumps_struct(line) + b"\n" for line in lines))
                 self._missing = 0
             except OSError as error:
-                self._file.truncate(self._file.seek(size))
                 self._drop(calls, error.strerror)
+
+    def _append(self, data: bytes) -> None:
+        """All of it, or none."""
+        file = self._file = self._file or self._path.open("xb", buffering=0)
+        size = file.tell()
+        data = data if size else journal.HEADER + data
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError:
+            file.truncate(file.seek(size))
+            raise
 
     def _drop(self, calls: int, cause: str | None) -> None:
         if calls:

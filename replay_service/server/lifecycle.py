@@ -6,13 +6,16 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import uvicorn
 import uvloop
 
 from replay_service.pacing.scheduler import Clock, LoopClock
 from replay_service.server.app import app_of
+from replay_service.server.limits import Limits
 from replay_service.server.service import Service, Worker
 from replay_service.server.stalls import StalledReaders
 from replay_service.server.transport import ReplyCut
@@ -43,6 +46,19 @@ def uses_direct_transport() -> bool:
     return False
 
 
+def _connection_factory(direct: bool, limits: Limits) -> Any:
+    if direct:
+        from replay_service.server.direct import DirectTransport
+
+        return partial(DirectTransport, limits)
+    with suppress(ImportError):
+        from replay_service.server.connection import FITS_UVICORN, TolerantConnection
+
+        if FITS_UVICORN:
+            return partial(TolerantConnection, limits)
+    return "httptools"
+
+
 def _is_unexpected(record: logging.LogRecord) -> bool:
     """uvicorn would log each cut reply as our bug, and warn of each agent that tries a websocket first."""
     is_cut = bool(record.exc_info and isinstance(record.exc_info[1], ReplyCut))
@@ -57,7 +73,6 @@ class WorkerServer(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 "",  # the app exists only once the event loop does
-                http="httptools",
                 ws="none",
                 lifespan="off",
                 interface="asgi3",
@@ -69,10 +84,7 @@ class WorkerServer(uvicorn.Server):
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
             )
         )
-        if direct:
-            from replay_service.server.direct import DirectTransport
-
-            self.config.http = DirectTransport
+        self._direct = direct
         self._service = service
         self._stalled = StalledReaders(service.settings.send_timeout)
         self._clock = clock or LoopClock()
@@ -86,11 +98,13 @@ class WorkerServer(uvicorn.Server):
         with ExitStack() as cleanup:
             self._worker = Worker.start(self._service, self._clock, cleanup)
             self.config.app = app_of(self._worker)
+            self.config.http = _connection_factory(self._direct, self._worker.limits)
             async with self._worker.running():
                 await self.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_PASS - 1))])
 
     async def on_tick(self, counter: int) -> bool:
         self._stalled.drop(connection.transport for connection in self.server_state.connections)
+        self._worker.limits.check_open_files()
         if self._worker.journal:
             await self._service.flushes.answer(self._worker.journal)
         return await super().on_tick(counter) or not self._is_wanted()

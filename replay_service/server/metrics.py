@@ -7,7 +7,7 @@ import mmap
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, product
-from typing import get_args
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -19,6 +19,7 @@ from replay_service.trajectory import OTHER_API
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 OUTCOMES = ("hit", "shifted", "diverged", "miss", "refused", "ended", "forwarded", "fault", "invalid")
+Limit = Literal["body", "bodies_in_flight", "headers", "open_files"]
 _APIS = [*(dialect.name for dialect in DIALECTS), OTHER_API]
 
 # name: (help, {label: values})
@@ -28,6 +29,8 @@ _COUNTERS: dict[str, tuple[str, dict[str, Sequence[str]]]] = {
     "divergences": ("Calls whose history differs from the recording.", {"kind": get_args(DivergenceKind)}),
     "drift": ("Calls that differ from the recording in what does not change the turn.", {"kind": get_args(DriftKind)}),
     "tokens": ("Tokens in the replayed replies that went out whole.", {}),
+    "limits_reached": ("Requests that a limit refused, and times that open files ran out.", {"limit": get_args(Limit)}),
+    "unread_files": ("Files skipped at the start because they could not be read.", {}),
     "journal_dropped": ("Calls left out of the journal because its disk fell behind or was full.", {}),
     "record_failures": ("Calls that could not be added to the recording.", {}),
     "upstream_errors": ("Errors of the upstream that a retry may cure. They are relayed, and not recorded.", {}),

@@ -75,6 +75,8 @@ class Replayer:
         arrival = self._clock.now() - exchange.transport.accept_wait
         plan = await self._plan(exchange, exchange.observed(body))
         del body
+        if not plan.forwarded_body:
+            exchange.share.release()
         metrics, delivery = self._metrics, Delivery(False, 0.0)
         metrics.add_streams(1)
         try:

@@ -17,6 +17,7 @@ from replay_service.recorder.calls import Recorder
 from replay_service.server.flushes import Flushes
 from replay_service.server.incidents import Incidents
 from replay_service.server.journal import Journal, check_folder
+from replay_service.server.limits import Limits
 from replay_service.server.metrics import Metrics
 from replay_service.server.replay import Replayer
 from replay_service.settings import Settings
@@ -51,7 +52,7 @@ class Service:
             check_folder(settings.journal)
         metrics, library, recorder = Metrics(settings.workers), None, None
         if settings.paths:
-            library = cleanup.enter_context(_load_library(settings))
+            library = cleanup.enter_context(_load_library(settings, metrics))
             metrics.set_trajectories(len(library.entries))
         dealer = cleanup.enter_context(closing(Dealer(settings.workers))) if settings.on_repeat == "next" else None
         split = load_tokenizer(settings.tokenizer, settings.trust_remote_code) if settings.tokenizer else split_builtin
@@ -75,10 +76,11 @@ class Service:
             shared.become_worker(number)
 
 
-def _load_library(settings: Settings) -> Library:
+def _load_library(settings: Settings, metrics: Metrics) -> Library:
     report = LoadReport()
     trajectories = load_packed(settings.paths, report, settings.include_errored, settings.skip_damaged)
     library = Library(trajectories, Selection.of(settings))
+    metrics.count("unread_files", amount=len(report.unread))
     warnings = [*(f"skipped, {reason}" for reason in report.unread), *dict.fromkeys(report.warnings)]
     for warning in warnings[:_MOST_WARNINGS]:
         log.warning("%s", warning)
@@ -103,6 +105,7 @@ class Worker:
     replayer: Replayer | None
     proxy: "Proxy | None"
     journal: Journal | None
+    limits: Limits
     draining: bool = False
 
     @classmethod
@@ -120,7 +123,7 @@ class Worker:
         if service.library:
             replayer = Replayer(service, service.library, clock, journal, proxy)
             cleanup.callback(replayer.close)
-        return cls(service, replayer, proxy, journal)
+        return cls(service=service, replayer=replayer, proxy=proxy, journal=journal, limits=Limits(settings, metrics))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

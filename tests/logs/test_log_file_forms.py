@@ -4,6 +4,7 @@ import codecs
 import gzip
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from replay_service.errors import UserError
 from replay_service.files import recording
+from replay_service.files.records import LogFile
 from replay_service.library.recognition import READERS
 
 SAMPLES = list(samples())
@@ -164,3 +166,26 @@ def test_the_examples_in_the_manual_load(tmp_path):
     for number, example in enumerate(re.findall(r"```jsonl?\n(.*?)```", manual, re.DOTALL)):
         (tmp_path / str(number)).write_text(example, encoding="utf-8")
     assert [run.turns[-1].text for run in read(tmp_path)[0]] == ["Only a README.", "Hello."]
+
+
+def test_parquet_rows_are_records_without_the_nulls_that_pad_them(tmp_path, monkeypatch):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    arguments = [{"command": "ls"}, {"path": "é"}]
+    replies = [{"role": "assistant", "tool_calls": [{"name": "tool", "arguments": given}]} for given in arguments]
+    rows = [{"messages": [{"role": "user", "content": TASK}, reply]} for reply in replies]
+    path = tmp_path / "rows.parquet"
+    parquet.write_table(arrow.Table.from_pylist(rows), path)
+    assert [json.loads(run.turns[0].calls[0].arguments) for run in read(path)[0]] == arguments
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(UserError, match=r"rows.parquet: cannot be read"):
+        read(path)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(UserError, match=r"replay-service\[parquet\]"):
+        read(tmp_path)
+
+
+def test_a_spliced_line_gives_up_its_whole_records_and_no_part_of_one(tmp_path):
+    (tmp_path / "log").write_text('{"cut": "o{"n": 1}\n{"n": 2}{"n": 3}\n{"cut": {"n": 0}\n{"n": 4}\n')
+    warnings = []
+    records = LogFile(tmp_path / "log", warnings.append, one_record_a_line=True).records()
+    assert ([record["n"] for record in records], len(warnings)) == ([1, 2, 3, 4], 3)

@@ -204,3 +204,11 @@ def test_request_dumps_are_no_further_attempts(tmp_path):
 def test_a_benchmaker_job_names_the_task_unless_the_prompt_does(tmp_path, task, expected):
     write(tmp_path / "org__lib-7__Zx9/agent/pi-container.log", pi_events(pi_messages(task=task)))
     assert [run.instance_id for run in read(tmp_path)[0]] == [expected]
+
+
+def test_another_agents_file_is_skipped_with_its_cause(tmp_path):
+    write(tmp_path / "other.json", {"messages": [user("Hi."), {"role": "assistant", "content": "Hi."}, {"kind": 1}]})
+    write(tmp_path / "ours.jsonl", _row("ours"))
+    runs, report = read(tmp_path)
+    assert [run.instance_id for run in runs] == ["ours"]
+    assert [reason.startswith(f"unreadable: {tmp_path}/other.json:1") for reason in report.unread] == [True]
