@@ -162,7 +162,8 @@ def test_console_output_around_an_event_log_is_passed_over(tmp_path):
 
 
 def test_the_examples_in_the_manual_load(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    manual = "".join((docs / page).read_text(encoding="utf-8") for page in ("formats.md", "file-format.md"))
     for number, example in enumerate(re.findall(r"```jsonl?\n(.*?)```", manual, re.DOTALL)):
         (tmp_path / str(number)).write_text(example, encoding="utf-8")
     assert [run.turns[-1].text for run in read(tmp_path)[0]] == ["Only a README.", "Hello."]
