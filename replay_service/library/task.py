@@ -8,7 +8,8 @@ from functools import lru_cache
 from replay_service.agents import ANY_AGENT
 from replay_service.agents.profile import Profile
 from replay_service.errors import UserError
-from replay_service.identity import Mask, identity, mask_of
+from replay_service.identity import History, Mask, identity, mask_of
+from replay_service.memo import Memo
 from replay_service.settings import DEFAULT_TASK_PATTERN
 from replay_service.trajectory import Message
 
@@ -46,6 +47,7 @@ class TaskTexts:
     def __init__(self, ignored: Iterable[str] = ()) -> None:
         self.mask: Mask = mask_of(ignored)
         self._prompt = lru_cache(_REMEMBERED_TEXTS)(self._loose_prompt)
+        self._replies: Memo[int] = Memo(10_000)
 
     def prompts(self, messages: Iterable[Message], profile: Profile) -> list[str]:
         return [prompt for m in messages if m.role == "user" and (prompt := self._prompt(m.text, profile))]
@@ -57,6 +59,9 @@ class TaskTexts:
         task = messages[last + 1 :] if self.prompts(messages[last + 1 :], profile) else messages
         attached = [a for m in task if m.role == "user" for a in m.attachments] if with_attachments else []
         return hash((examples, *self.prompts(task, profile), *attached))
+
+    def loose_reply(self, history: History, position: int) -> int:
+        return self._replies.get(history.identities[position], lambda: identity(history.message(position), self.mask))
 
     def _loose_prompt(self, text: str, profile: Profile) -> str:
         text = profile.without_volatile(profile.own_text(text))

@@ -1,12 +1,9 @@
 """How a request differs from a recorded one. What a log does not hold is never a difference."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from itertools import zip_longest
 from typing import Literal, NamedTuple
-
-from cachetools import LRUCache
 
 from replay_service import jsontext
 from replay_service.agents import ANY_AGENT, NO_AGENT
@@ -17,9 +14,10 @@ from replay_service.library.index import Library
 from replay_service.library.replies import has_cut_start_before_it, is_sent_back_as, is_start_of
 from replay_service.matching import status
 from replay_service.matching.query import Query
+from replay_service.memo import Memo
 from replay_service.trajectory import Message, Tool
 
-_REMEMBERED_VERDICTS = 50_000
+_REMEMBERED_VERDICTS = 25_000
 _PLACEHOLDER_MODEL = "replay"
 
 Aspect = Literal["reply", "prompt", "length", "system", "tools", "model", "task", "output"]
@@ -41,17 +39,10 @@ class Verdicts:
     """Which aspects of two parts differ. A run sends the same early steps again and again."""
 
     def __init__(self) -> None:
-        self._known: LRUCache[int, tuple[Aspect, ...]] = LRUCache(_REMEMBERED_VERDICTS)
-        self._lock = threading.Lock()
+        self._known: Memo[tuple[Aspect, ...]] = Memo(_REMEMBERED_VERDICTS)
 
     def of(self, key: Hashable, find: Callable[[], Iterator[Difference]]) -> tuple[Aspect, ...]:
-        with self._lock:
-            verdict = self._known.get(hash(key))
-        if verdict is None:
-            verdict = tuple({difference.aspect: None for difference in find()})
-            with self._lock:
-                self._known[hash(key)] = verdict
-        return verdict
+        return self._known.get(hash(key), lambda: tuple({difference.aspect: None for difference in find()}))
 
 
 class Differences:
@@ -71,7 +62,8 @@ class Differences:
         sent = self.query.history
         if self._exact and self.cue.kind & Kind.BRIDGE:
             found.append("length")
-        if self.query.digests.messages == self.cue.messages:
+        digests, cue = self.query.digests, self.cue
+        if digests.messages == cue.messages or (digests.replies == cue.replies and not self.entry.has_prompts):
             return found
         for number, ours, theirs in reversed(self._aligned_steps()):
             now, then = sent.identities[ours.start : ours.stop], self.recorded.identities[theirs.start : theirs.stop]
@@ -98,8 +90,11 @@ class Differences:
     def results(self) -> Sequence[status.Comparison]:
         """The tools' statuses after the last reply, then and now."""
         query, recorded = self.query, self.recorded
-        then = recorded.last_reply(), recorded.messages(recorded.tail())
-        return status.compare(*then, query.history.last_reply(), query.tail, self.entry.profile, query.caller)
+        reply = query.history.last_reply()
+        recorded_reply = reply if query.digests.replies == self.cue.replies else recorded.last_reply()
+        return status.compare(
+            recorded_reply, recorded.messages(recorded.tail()), reply, query.tail, self.entry.profile, query.caller
+        )
 
     def all(self) -> Iterator[Difference]:
         """In the order of the request, with their texts."""

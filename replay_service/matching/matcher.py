@@ -16,6 +16,7 @@ from replay_service.matching.outcome import Outcome
 from replay_service.matching.query import Query
 from replay_service.matching.ranking import best_of
 from replay_service.matching.search import Search
+from replay_service.matching.tasks import Tasks
 from replay_service.trajectory import Message
 
 _MOST_CUTS = 10
@@ -26,11 +27,11 @@ class Matcher:
     def __init__(self, library: Library, dealer: Dealer | None = None, may_be_live: bool = False) -> None:
         """`may_be_live`: a real model may have written replies, so one that starts like a recorded one is not it."""
         self._library, self._dealer, self._may_be_live = library, dealer, may_be_live
-        self._verdicts = Verdicts()
+        self._tasks, self._verdicts = Tasks(library), Verdicts()
         self._explainer = Explainer(library)
 
     def match(self, query: Query) -> Outcome:
-        search = Search(query, self._library, self._verdicts)
+        search = Search(query, self._library, self._tasks, self._verdicts)
         if query.request.continues:
             search = rules.with_earlier_history(search)
         if cues := rules.same_request(search):
@@ -46,7 +47,7 @@ class Matcher:
 
     def match_other_route(self, query: Query) -> Outcome:
         """Such a call has no history, so only the first rule can apply."""
-        search = Search(query, self._library, self._verdicts)
+        search = Search(query, self._library, self._tasks, self._verdicts)
         if cues := rules.same_request(search) or rules.loosely_same_other_route(search):
             return choose(search, cues, self._dealer)
         route = query.opening[0].text.partition("\n")[0].partition("?")[0]

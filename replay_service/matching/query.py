@@ -16,7 +16,10 @@ from replay_service.identity import History
 from replay_service.library.cues import tools_digest
 from replay_service.library.entries import Entry
 from replay_service.matching.outcome import Pin
+from replay_service.memo import Memo
 from replay_service.trajectory import Ask, Attachment, Message, Tool
+
+_OPENERS: Memo[Profile] = Memo(10_000)
 
 
 class Query:
@@ -32,7 +35,11 @@ class Query:
     @cached_property
     def caller(self) -> Profile:
         profile = profile_of_request(self.headers)
-        return profile_of_opening(self.opening) if profile is ANY_AGENT else profile
+        return (
+            _OPENERS.get(self.opening_key, lambda: profile_of_opening(self.opening))
+            if profile is ANY_AGENT
+            else profile
+        )
 
     def profile_for(self, entry: Entry) -> Profile:
         """A caller that we do not recognise is taken for the agent that made the recording."""
@@ -45,6 +52,10 @@ class Query:
     @property
     def declares_side_call(self) -> bool:
         return declares_side_call(self.headers)
+
+    @property
+    def opening_key(self) -> int:
+        return hash(tuple(self.history.identities[: len(self.history.opening())]))
 
     @cached_property
     def opening(self) -> list[Message]:

@@ -9,21 +9,21 @@ from replay_service.library.entries import Entry
 from replay_service.library.index import Library, Scope
 from replay_service.matching.differences import Differences, Verdicts
 from replay_service.matching.query import Query
-from replay_service.matching.tasks import Task, task_of
+from replay_service.matching.tasks import Task, Tasks
 
 
 class Search:
-    def __init__(self, query: Query, library: Library, verdicts: Verdicts) -> None:
+    def __init__(self, query: Query, library: Library, tasks: Tasks, verdicts: Verdicts) -> None:
         self.query, self.library, self.index = query, library, library.cues
-        self._verdicts = verdicts
+        self._tasks, self._verdicts = tasks, verdicts
         self._differences: dict[int, Differences] = {}
 
     def with_history(self, history: History) -> "Search":
-        return Search(self.query.with_history(history), self.library, self._verdicts)
+        return Search(self.query.with_history(history), self.library, self._tasks, self._verdicts)
 
     @cached_property
     def task(self) -> Task:
-        return task_of(self.query, self.library)
+        return self._tasks.of(self.query)
 
     def entry(self, cue: Cue) -> Entry:
         return self.library.all[cue.recording]

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from replay_service.agents import ANY_AGENT
-from replay_service.identity import USER, identity
+from replay_service.identity import USER
 from replay_service.library.index import Library, Scope
 from replay_service.library.task import first_message_key, text_key
 from replay_service.matching.query import Query
+from replay_service.memo import Memo
 
 _SAYS_COMPACTED = re.compile("|".join([*ANY_AGENT.compaction_marks, r"\bcompacted\b", "<summary>"]))
 _NO_TEXT = first_message_key([])
+_REMEMBERED_TASKS = 5000
 _MOST_NAMES = 8  # under which cues are looked up one by one
 
 
@@ -23,10 +25,29 @@ class Task(NamedTuple):
     text_keys: frozenset[int]
 
 
-def task_of(query: Query, library: Library) -> Task:
+class Tasks:
+    """Finds a request's task. Each call of a run opens alike, so that is worked out once."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._known: Memo[Task] = Memo(_REMEMBERED_TASKS)
+
+    def of(self, query: Query) -> Task:
+        library, history = self._library, query.history
+        ends = _ends_of_examples(query, library)
+        start = hash(tuple(history.identities[: max(ends)])) if ends else query.opening_key
+        key = start, query.caller, query.pin.instance, query.pin.attempt
+        task = self._known.get(key, lambda: _task_of(query, library, ends))
+        if task.is_named or len(task.scope.names) <= _MOST_NAMES or (reply := history.last_reply()) is None:
+            return task
+        numbers = task.scope.recordings & library.holding(reply).recordings  # many compacted histories can open alike
+        return task._replace(scope=library.scope_of(numbers)) if numbers else task
+
+
+def _task_of(query: Query, library: Library, ends_of_examples: list[int]) -> Task:
     pin, attempt = query.pin.instance, query.pin.attempt
     name = pin or library.markers.find(query.opening)
-    text_keys = tuple(dict.fromkeys(_text_keys(query, library)))
+    text_keys = tuple(dict.fromkeys(_text_keys(query, library, ends_of_examples)))
     openings = tuple(filter(library.knows_opening, text_keys))
     if name is None:
         hashed = first_message_key(query.opening)
@@ -35,7 +56,7 @@ def task_of(query: Query, library: Library) -> Task:
             () if openings else _keys_of_parts(query, library)
         )
         own, scope = library.scope(keys, (), attempt), library.scope(keys, openings, attempt)
-        return Task(hashed, False, own, _holding_last_reply(query, library, scope), frozenset(text_keys))
+        return Task(hashed, False, own, scope, frozenset(text_keys))
     own = scope = library.scope((name,), (), attempt)
     if not pin and (heading := library.markers.heading(query.opening)):
         own = scope = library.scope_of(n for n in own.recordings if library.all[n].heading in (None, heading))
@@ -56,17 +77,23 @@ def shows_compaction(query: Query) -> bool:
     return not ANY_AGENT.prompts_in(prompts) or any(_SAYS_COMPACTED.search(message.text) for message in prompts)
 
 
-def _text_keys(query: Query, library: Library) -> Iterator[int]:
+def _ends_of_examples(query: Query, library: Library) -> list[int]:
+    """Where the task would end, for each recorded set of example replies that the request may begin with."""
+    history = query.history
+    steps = history.steps() if library.examples else []
+    return [
+        steps[count].stop
+        for count, last_examples in library.examples.items()
+        if count < len(steps) and library.texts.loose_reply(history, steps[count].start) in last_examples
+    ]
+
+
+def _text_keys(query: Query, library: Library, ends_of_examples: list[int]) -> Iterator[int]:
     """As each agent in the library would have its text read, and after each set of examples that one brought."""
     if not library.profiles:
         return
     profiles = [*library.profiles, ANY_AGENT] if query.caller is ANY_AGENT else [query.caller, ANY_AGENT]
-    history, starts = query.history, [query.opening]
-    steps = history.steps() if library.examples else []
-    for count, last_examples in library.examples.items():
-        if count < len(steps) and identity(history.message(steps[count].start), library.texts.mask) in last_examples:
-            starts.append(history.messages(range(steps[count].stop)))
-    for messages in starts:
+    for messages in [query.opening, *(query.history.messages(range(end)) for end in ends_of_examples)]:
         has_attachments = any(message.attachments for message in messages)
         for profile in dict.fromkeys(profiles):
             yield library.texts.key(messages, profile)
@@ -79,11 +106,3 @@ def _keys_of_parts(query: Query, library: Library) -> tuple[str, ...]:
     prompts = query.history.messages(query.history.opening(), USER)
     keys = [text_key(prompts), *(text_key([prompt]) for prompt in reversed(prompts))] if len(prompts) > 1 else []
     return tuple(key for key in keys if key and library.knows(key))[:1]
-
-
-def _holding_last_reply(query: Query, library: Library, scope: Scope) -> Scope:
-    """Many tasks' compacted histories can open alike."""
-    if len(scope.names) <= _MOST_NAMES or (reply := query.history.last_reply()) is None:
-        return scope
-    numbers = scope.recordings & library.holding(reply).recordings
-    return library.scope_of(numbers) if numbers else scope

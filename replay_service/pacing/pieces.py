@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import repeat
 
 from replay_service.dialects.base import Piece, Split
 from replay_service.errors import UserError
@@ -13,11 +14,14 @@ _TOKEN = re.compile(r" ?[A-Za-z]{1,8}| ?[0-9]{1,3}| ?[!-/:-@\[-`{-~]{1,2}|\s{1,1
 
 def split_builtin(text: str) -> list[Piece]:
     """Roughly a BPE tokenizer's cuts: short words, up to three digits, any other character alone."""
-    return [(piece, 1) for piece in _TOKEN.findall(text)]
+    return list(zip(_TOKEN.findall(text), repeat(1)))
 
 
-def split_at(text: str, offsets: Iterable[tuple[int, int]]) -> list[Piece]:
+def split_at(text: str, offsets: Sequence[tuple[int, int]]) -> list[Piece]:
     """Cut `text` where its tokens end. Tokens that share a character share a piece."""
+    pieces = [text[start:end] for start, end in offsets]
+    if all(pieces) and "".join(pieces) == text:  # the usual case: each token has characters of its own
+        return list(zip(pieces, repeat(1)))
     ends: list[int] = []
     counts: list[int] = []
     for start, end in offsets:
