@@ -22,7 +22,7 @@ from replay_service.library.spool import Spool
 from replay_service.library.tables import ScannedTable
 from replay_service.library.task import Markers, TaskTexts, fingerprint, first_message_key, hash_key, text_key
 from replay_service.settings import DEFAULT_TASK_PATTERN, Settings
-from replay_service.trajectory import Message, Trajectory, opening_of, tail_of
+from replay_service.trajectory import Message, Removal, Trajectory, opening_of, tail_of
 
 _REMEMBERED_SCOPES = 4096
 
@@ -62,6 +62,7 @@ class Library:
         self.profiles: dict[Profile, None] = {}
         self.examples: defaultdict[int, set[int]] = defaultdict(set)  # by their number, the last of each set
         self.has_redactions = False
+        self.removed: set[Removal] = set()  # how to find what --redact took out
         self.delegated: set[int] = set()  # hashes of the texts that recorded turns handed to sub-agents
         # From an id, a hash of a text or a loose key, to the recordings of that task.
         self._by_key: defaultdict[str | int, list[int]] = defaultdict(list)
@@ -147,6 +148,7 @@ class Library:
 
     def _add(self, item: Trajectory | Packed) -> None:
         header = item.header if isinstance(item, Packed) else item
+        self.removed.update(header.removed)
         first = [] if isinstance(item, Packed) else item.first_request()
         opening, tail = opening_of(first), tail_of(first)
         marker = self.markers.find(opening) or self.markers.find(tail)

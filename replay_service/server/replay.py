@@ -61,7 +61,7 @@ class Replayer:
         self._service, self._library, self._clock, self._journal, self._proxy = service, library, clock, journal, proxy
         self._metrics, self._secrets = service.metrics, configured_secrets(settings)
         self._patterns = compiled(settings.redact)
-        self._finder: RemovalFinder | None = None
+        self._finder = RemovalFinder(library.removed) if library.removed else None
         self._matcher = Matcher(library, service.dealer, may_be_live=settings.forwards)
         self._looker = Matcher(library)  # for questions about a call, which must deal nothing
         self._reporter = Reporter(service.metrics, service.incidents)
