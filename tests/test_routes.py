@@ -187,6 +187,8 @@ def test_a_background_response_is_replayed_with_its_last_poll(output):
     with serving(output) as replay:
         assert replay.http.post("/v1/responses", json=ask).json() == queued
         assert replay.http.get("/v1/responses/resp_b").json() == done
+        assert replay.http.post("/v1/responses", json={**ask, "stream": True}).status_code == 400
+        assert replay.metric("replay_misses_total", reason="unsupported") == 1
 
 
 def test_gemini_streams_as_events_or_as_one_array(output):

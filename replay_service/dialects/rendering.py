@@ -32,10 +32,10 @@ class Rendered(NamedTuple):
     gaps_ms: Sequence[int] = ()  # the recorded time before each event
 
 
-def why_unsupported(dialect: Dialect, turn: Turn, stream: bool | None = None) -> str | None:
+def why_unsupported(dialect: Dialect, turn: Turn, stream: bool) -> str | None:
     """What this API cannot carry of a turn, where the client would have to act on it."""
     if turn.wire and turn.wire.api == dialect.name:
-        is_fixed = turn.unread and turn.wire.status < 400 and stream is not None
+        is_fixed = turn.unread and turn.wire.status < 400
         if is_fixed and turn.ask and bool(turn.ask.options.get("stream")) != stream:
             return f"the recorded reply can be served only {'unstreamed' if stream else 'as a stream'}"
         return None

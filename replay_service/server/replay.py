@@ -261,7 +261,7 @@ class Replayer:
 def _check_that_it_can_be_sent(dialect: Dialect, request: Request, outcome: Outcome) -> None:
     if outcome.reply is None or (outcome.reply.wire and outcome.reply.wire.api == OTHER_API):
         return
-    if cause := why_unsupported(dialect, outcome.reply):
+    if cause := why_unsupported(dialect, outcome.reply, request.stream):
         outcome.missed("unsupported", cause)
     elif not outcome.reply.unread and request.choices not in (1, recorded := choices_in(dialect, outcome.reply)):
         allowed = "1" if recorded == 1 else f"1 or {recorded}"
