@@ -58,11 +58,7 @@ def test_corpus_counts(name):
         assert any(message.role == "user" and message.text.startswith(run["first_user"]) for message in opening)
 
 
-NOT_READ_YET = ("claude-spliced-line", "codex-rollout.jsonl.zst", "rows.parquet")
-REFUSED = pytest.mark.xfail(raises=UserError, reason="spliced lines, zstd and Parquet are not read yet")
-
-
-@pytest.mark.parametrize("name", [pytest.param(n, marks=REFUSED if n in NOT_READ_YET else ()) for n in INPUT_COUNTS])
+@pytest.mark.parametrize("name", INPUT_COUNTS)
 def test_input_counts(name):
     if name.endswith(".parquet"):
         pytest.importorskip("pyarrow")
