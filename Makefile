@@ -20,7 +20,7 @@ lint: $(VENV)/.lint
 # pi and mini-swe-agent; with AGENTS=all also Codex, Claude Code and opencode.
 test-agents: $(VENV)/.test
 	.ci/install-agents $(AGENTS)
-	.ci/install-log-writers $(AGENTS)
+	$(if $(AGENTS),.ci/install-log-writers)
 	$(BIN)/python -c 'from replay_service.pacing.pieces import load_tokenizer; load_tokenizer("openai-community/gpt2")'
 	HF_HUB_OFFLINE=1 .ci/loopback-only $(BIN)/pytest -m '$(if $(AGENTS),agents or more_agents,agents)' $(ARGS)
 
