@@ -177,6 +177,15 @@ class History(NamedTuple):
     def up_to(self, stop: int) -> "History":
         return History(self.roles[:stop], self.identities[:stop], self.message)
 
+    def after(self, messages: Sequence[Message]) -> "History":
+        """With `messages` put in front."""
+        first, count = History.of(messages), len(messages)
+
+        def message(position: int) -> Message:
+            return messages[position] if position < count else self.message(position - count)
+
+        return History(first.roles + self.roles, [*first.identities, *self.identities], message)
+
     def continued_by(self, added: "History") -> "History":
         """For a request that names the reply before it. Its own system prompt replaces the earlier one."""
         new_system = int(added.roles[:1] == b"s")

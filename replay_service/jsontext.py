@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -46,6 +47,10 @@ def dumps(value: Any) -> bytes:
     except orjson.JSONEncodeError:
         data = _lenient_dumps(value)
     return _on_one_line(data)
+
+
+def dumps_each(texts: Sequence[str]) -> Iterator[bytes]:
+    return map(orjson.dumps if "".join(texts).isascii() else dumps, texts)
 
 
 def dumps_struct(value: Any) -> bytes:

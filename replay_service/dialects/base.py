@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from replay_service import jsontext
 from replay_service.dialects.sse import SentEvent
+from replay_service.identity import History
 from replay_service.trajectory import (
     Ask,
     Attachment,
@@ -53,7 +54,7 @@ class CallUrl(NamedTuple):
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    messages: Sequence[Message]
+    history: History
     model: str | None = None
     stream: bool = False
     tools: Callable[[], tuple[Tool, ...]]  # this and `ask` are worked out only if a recording has them to compare
@@ -62,6 +63,11 @@ class Request(Struct, frozen=True, kw_only=True):
     choices: int = 1
     continues: str | None = None  # the id of the reply that holds the earlier history
     as_array: bool = False  # the stream is to be one JSON array
+
+    @property
+    def messages(self) -> list[Message]:
+        """This parses the whole history."""
+        return self.history.messages(range(len(self.history.roles)))
 
 
 class Reply(Struct, frozen=True):

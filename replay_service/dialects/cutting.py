@@ -1,12 +1,20 @@
 """Cuts an event whose text has several tokens into one event for each."""
 
-from collections.abc import Collection, Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import count, repeat
 from typing import Any
 
+import orjson
+
 from replay_service import jsontext
-from replay_service.dialects.base import Deltas, Event, Json, Split
+from replay_service.dialects.base import Deltas, Event, Json, Piece, Split
 from replay_service.dialects.sse import SentEvent
 from replay_service.trajectory import JsonPath
+
+# Bytes that UTF-8 never holds.
+_TEXT_GAP, _COUNTER_GAP = b"\xfe", b"\xff"
+_GAPS = re.compile(b"([\xfe\xff])")
 
 
 def at(value: Any, path: JsonPath) -> Any:
@@ -34,7 +42,7 @@ def cut_at_tokens(events: Iterable[SentEvent], deltas: Deltas, split: Split, cut
         if not (cutting and len(pieces) > 1 and len(paths) == 1 and _can_cut(data, paths[0], deltas, envelope)):
             yield event.encode(), sum(tokens for _, tokens in pieces)
             continue
-        *above, field = path = paths[0]
+        path = paths[0]
         for some, left_out in (
             (pieces[:1], deltas.closing),
             (pieces[1:-1], {*deltas.opening, *deltas.closing}),
@@ -42,13 +50,23 @@ def cut_at_tokens(events: Iterable[SentEvent], deltas: Deltas, split: Split, cut
         ):
             # At the top, `id` is the reply's and stays. Further down it is a call's, which comes once.
             copy = _copy_without(data, path, left_out, spared=deltas.opening)
-            holder, piece_event = at(copy, tuple(above)), SentEvent(copy, event.head)
-            for holder[field], tokens in some:
-                yield piece_event.encode(), tokens
-                if counter:
-                    copy[counter] += 1
-            data = {**data, counter: copy[counter]} if counter else data
+            yield from _one_for_each(some, SentEvent(copy, event.head), path, counter)
+            data = {**data, counter: data[counter] + len(some)} if counter else data
         added += len(pieces) - 1
+
+
+def _one_for_each(pieces: Sequence[Piece], event: SentEvent, path: JsonPath, counter: str | None) -> Iterable[Event]:
+    """`event` with each piece at `path`. It is encoded only once, with gaps for the text and the counter."""
+    if not pieces:
+        return ()
+    texts, tokens = zip(*pieces, strict=True)
+    fillings: dict[bytes, Iterable[bytes]] = {_TEXT_GAP: jsontext.dumps_each(texts)}
+    at(event.data, path[:-1])[path[-1]] = orjson.Fragment(_TEXT_GAP)
+    if counter:
+        fillings[_COUNTER_GAP] = map(b"%d".__mod__, count(event.data[counter]))
+        event.data[counter] = orjson.Fragment(_COUNTER_GAP)
+    columns = [fillings.get(part) or repeat(part) for part in _GAPS.split(event.encode())]
+    return zip(map(b"".join, zip(*columns, strict=False)), tokens, strict=False)
 
 
 def _can_cut(data: Json, path: JsonPath, deltas: Deltas, envelope: Json) -> bool:

@@ -31,6 +31,7 @@ from replay_service.dialects.base import (
     without,
 )
 from replay_service.dialects.sse import SentEvent
+from replay_service.identity import History
 from replay_service.trajectory import (
     Ask,
     Attachment,
@@ -100,7 +101,7 @@ def parse(body: bytes, url: CallUrl) -> Request:
         )
 
     return Request(
-        messages=messages,
+        history=History.of(messages),
         model=url.model,
         stream=stream,
         tools=lambda: tuple(map(tool_of, tools)),

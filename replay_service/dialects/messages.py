@@ -25,13 +25,13 @@ from replay_service.dialects.base import (
     native_of,
     objects,
     optional,
-    request_object,
     required,
     text_of,
     tool_of,
     with_native,
     without,
 )
+from replay_service.dialects.items import HistoryReader, object_in, skimmed
 from replay_service.dialects.sse import SentEvent
 from replay_service.trajectory import (
     Ask,
@@ -85,22 +85,24 @@ class _SpelledInput(dict[str, Any]):
 # Requests
 
 
+_history_of = HistoryReader(lambda item: read_message(object_in(item, "messages")))
+
+
 def parse(body: bytes, url: CallUrl) -> Request:
-    request = request_object(body)
-    if not (turns := objects(request, "messages")):
+    request, items = skimmed(body, "messages")
+    if not items:
         raise InvalidRequest("`messages` must be a list with at least one message")
     # One message for each system block: agents change the first from call to call.
-    messages = [Message("system", text_of([block])) for block in _blocks(request, "system")]
-    for turn in turns:
-        messages += read_message(turn)
+    system = [Message("system", text_of([block])) for block in _blocks(request, "system")]
+    history = _history_of(items).after(system)
     model, tools = optional(request, "model", str), objects(request, "tools")
 
     def ask() -> Ask:
         output_format = (optional(request, "output_config", dict) or {}).get("format") or request.get("output_format")
-        return ask_of(NAME, model, without(request, "messages", "system", "model", "tools"), tools, output_format)
+        return ask_of(NAME, model, without(request, "system", "model", "tools"), tools, output_format)
 
     return Request(
-        messages=messages,
+        history=history,
         model=model,
         stream=bool(optional(request, "stream", bool)),
         tools=lambda: tuple(tool_of(tool, "input_schema") for tool in tools),

@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl, urlencode
 
 from replay_service import jsontext
 from replay_service.dialects.base import Request, without
+from replay_service.identity import History
 from replay_service.trajectory import OTHER_API, Ask, Message
 
 _TELEMETRY = re.compile(
@@ -33,7 +34,8 @@ def parse(method: str, route: str, query: bytes, headers: Mapping[str, str], bod
     fields = sorted(field for field in parse_qsl(query.decode("latin-1")) if not _NOT_PART_OF_THE_CALL.search(field[0]))
     line = f"{method} {route}{'?' * bool(fields)}{urlencode(fields)}"
     ask = Ask(OTHER_API)
-    return Request(messages=[Message("user", f"{line}\n{_content(headers, body)}")], tools=tuple, ask=lambda: ask)
+    history = History.of([Message("user", f"{line}\n{_content(headers, body)}")])
+    return Request(history=history, tools=tuple, ask=lambda: ask)
 
 
 def _content(headers: Mapping[str, str], body: bytes) -> str:

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
+from operator import itemgetter
 from typing import NamedTuple
 
 from replay_service import jsontext
@@ -98,7 +99,7 @@ def render(dialect: Dialect, reply: Reply, form: Form, split: Split, recorded_ti
 def _from_body(dialect: Dialect, body: Json, reply: Reply, form: Form, split: Split) -> Rendered:
     if form.stream:
         return _stream(dialect, dialect.events_of_body(body, reply.include_usage), form, split)
-    tokens = sum(count for text in texts_of(reply.turn) for _, count in split(text))
+    tokens = sum([sum(map(itemgetter(1), split(text))) for text in texts_of(reply.turn)])
     return Rendered([(dialect.encode(body), tokens)])
 
 

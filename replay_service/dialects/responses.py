@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any, assert_never
+from operator import itemgetter
+from typing import Any, Literal, assert_never
 
 from msgspec.structs import replace
 
@@ -24,14 +25,16 @@ from replay_service.dialects.base import (
     objects,
     openai_error,
     optional,
-    request_object,
     required,
     text_of,
     tool_of,
     with_native,
     without,
 )
+from replay_service.dialects.items import HistoryReader, Item, keys_of, object_in, skimmed
 from replay_service.dialects.sse import SentEvent
+from replay_service.identity import History
+from replay_service.memo import Memo
 from replay_service.trajectory import (
     Ask,
     Attachment,
@@ -67,19 +70,22 @@ _Payload = tuple[str, Json]  # an event's type without "response.", and its fiel
 # Requests
 
 
+_SOURCES: Memo[Literal["model", "tools", "client"]] = Memo(100_000)  # of input items, by their keys
+
+
 def parse(body: bytes, url: CallUrl) -> Request:
-    request = request_object(body)
+    request, items = skimmed(body, "input")
     if isinstance(request.get("input"), str):
-        items = [{"role": "user", "content": request["input"]}]
+        items = [jsontext.dumps({"role": "user", "content": request["input"]})]
     else:
-        items = objects(request, "input")
+        optional(request, "input", list)
     previous = optional(request, "previous_response_id", str)
     # What the provider keeps for the client is history too.
     stored = [{"type": name, "value": request[name]} for name in ("conversation", "prompt") if request.get(name)]
     if not (items or stored or previous):
         raise InvalidRequest("`input` must be a string or a list of items")
     instructions, model = optional(request, "instructions", str), optional(request, "model", str)
-    added_tools = [tool for item in items if item.get("type") == "additional_tools" for tool in objects(item, "tools")]
+    history, added_tools = _history_and_tools(items)
     tools = objects(request, "tools") + added_tools
 
     def ask() -> Ask:
@@ -87,13 +93,34 @@ def parse(body: bytes, url: CallUrl) -> Request:
         return ask_of(NAME, model, options, tools, (optional(request, "text", dict) or {}).get("format"))
 
     return Request(
-        messages=[*([Message("system", instructions)] if instructions else []), *read_items([*stored, *items])],
+        history=history.after([*([Message("system", instructions)] if instructions else []), *read_items(stored)]),
         model=model,
         stream=bool(optional(request, "stream", bool)),
         tools=lambda: tuple(map(tool_of, tools)),
         ask=ask,
         continues=previous and previous.removeprefix(_ID_PREFIX),
     )
+
+
+def _history_and_tools(items: Sequence[Item]) -> tuple[History, list[Json]]:
+    """Items from one source that follow each other are read together, as one JSON array."""
+    sources = _SOURCES.get_all(keys_of(items), lambda number: _source_of(object_in(items[number], "input")))
+    runs: list[Item] = []
+    tools: list[Json] = []
+    for source, pairs in groupby(zip(sources, items, strict=True), itemgetter(0)):
+        run = b"[%b]" % b",".join(map(itemgetter(1), pairs))
+        if source == "tools":
+            tools += [tool for item in jsontext.loads(run) for tool in objects(item, "tools")]
+        else:
+            runs.append(run)
+    return _history_of(runs), tools
+
+
+def _source_of(item: Json) -> Literal["model", "tools", "client"]:
+    return "model" if is_model_item(item) else "tools" if _kind(item) == "additional_tools" else "client"
+
+
+_history_of = HistoryReader(lambda run: read_items(jsontext.loads(run)))
 
 
 def _kind(item: Mapping[str, Any]) -> str:

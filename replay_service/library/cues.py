@@ -174,6 +174,9 @@ class CueIndex:
         """The turn whose reply has this place, without its inputs."""
         return jsontext.loads_as(b"{" + self._spool.read(self._offsets[place], -self._sizes[place]), Turn)
 
+    def turn_bytes(self, place: int) -> int:
+        return -self._sizes[place]
+
     def tools(self, context: Context) -> tuple[Tool, ...]:
         return self.turn(context.tools_at).tools or ()
 

@@ -21,6 +21,8 @@ class Entry(Struct, kw_only=True):
     parent_session: str | None
     profile: Profile
     model: str | None
+    reward: float | None
+    source: str | None
     scope: str | None
     by_proxy: bool  # it holds its requests exactly, as no log does
     has_prompts: bool

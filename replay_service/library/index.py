@@ -173,6 +173,8 @@ class Library:
             profile=profile,
             lacks=profile.log_lacks.union(header.lacks) if header.lacks else profile.log_lacks,
             model=header.model,
+            reward=header.reward,
+            source=header.source,
             scope=header.scope,
             by_proxy=bool(header.turns) and all(turn.ask for turn in header.turns),
             has_prompts=header.key is None,

@@ -25,7 +25,7 @@ _OPENERS: Memo[Profile] = Memo(10_000)
 class Query:
     def __init__(self, request: Request, pin: Pin, headers: Mapping[str, str], history: History | None = None) -> None:
         self.request, self.pin, self.headers = request, pin, headers
-        self.history = history or History.of(_with_reference(request))
+        self.history = history or _with_reference(request)
         self.names_unknown_reply = history is None and request.continues is not None
         self.digests = self.history.digests()
 
@@ -78,8 +78,10 @@ class Query:
         return tools_digest(self.tools)
 
 
-def _with_reference(request: Request) -> list[Message]:
+def _with_reference(request: Request) -> History:
     """Until the reply that it continues is found, the id stands for the earlier history."""
     if request.continues is None:
-        return list(request.messages)
-    return [Message("user", attachments=(Attachment("previous_response_id", request.continues),)), *request.messages]
+        return request.history
+    return request.history.after(
+        [Message("user", attachments=(Attachment("previous_response_id", request.continues),))]
+    )

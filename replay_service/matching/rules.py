@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from replay_service.identity import ASSISTANT, History, chained
+from replay_service.identity import ASSISTANT, chained
 from replay_service.library.cues import Cue, Kind
 from replay_service.library.index import Scope
 from replay_service.library.replies import is_sent_back_as
@@ -29,7 +29,7 @@ def with_earlier_history(search: Search) -> Search:
     if query.pin.instance:
         pinned = library.scope((query.pin.instance,), (), query.pin.attempt).recordings
         cues = narrowed(cues, lambda cue: cue.recording in pinned)
-    added = History.of(query.request.messages)
+    added = query.request.history
     histories = (search.index.request(cue, with_reply=True).continued_by(added) for cue in cues[-MOST_READ:])
     # Some servers give every reply one id.
     searches = narrowed(list(map(search.with_history, histories)), lambda whole: bool(same_request(whole)))

@@ -1,18 +1,18 @@
-"""Renders replies to timed bytes off the event loop, and keeps them within a byte limit."""
+"""Renders replies to timed bytes, and keeps them within a byte limit."""
 
 import asyncio
 import threading
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 from cachetools import LRUCache
 
 from replay_service.dialects.base import Dialect, Reply, Split
-from replay_service.dialects.rendering import Form, render, texts_of
+from replay_service.dialects.rendering import Form, render
 from replay_service.pacing.script import Pace, Script, script_of
 
-_LARGE_TURN_CHARACTERS = 20_000
+# By a turn's size on disk. A small one takes about a millisecond, and handing it to a thread would add a tenth.
+_SMALL_TURN_BYTES, _LARGE_TURN_BYTES = 4000, 40_000
 
 
 def script_for(dialect: Dialect, reply: Reply, form: Form, split: Split, pace: Pace) -> Script:
@@ -29,25 +29,29 @@ class ScriptCache:
         # More threads would take the core from the event loop. Large turns have their own, so others need not wait.
         self._usual, self._large = ThreadPoolExecutor(1, "render"), ThreadPoolExecutor(1, "render-large")
 
-    async def get(self, dialect: Dialect, reply: Reply, form: Form) -> Script:
+    async def get(self, dialect: Dialect, reply: Reply, form: Form, turn_bytes: int) -> Script:
         key = dialect.name, reply.id, reply.model, form, reply.include_usage
-        with self._lock, suppress(KeyError):
-            return self._cache[key]
-        loop = asyncio.get_running_loop()
-        if (loop, key) in self._rendering:
-            return await asyncio.shield(self._rendering[loop, key])
-        thread = self._large if sum(map(len, texts_of(reply.turn))) > _LARGE_TURN_CHARACTERS else self._usual
-        self._rendering[loop, key] = loop.run_in_executor(
-            thread, script_for, dialect, reply, form, self._split, self._pace
-        )
-        try:
-            rendered = await asyncio.shield(self._rendering[loop, key])
-        finally:
-            del self._rendering[loop, key]
-        if rendered.size <= self._cache.maxsize:
+        with self._lock:
+            if key in self._cache:
+                return self._cache[key]
+        if turn_bytes <= _SMALL_TURN_BYTES:
+            script = script_for(dialect, reply, form, self._split, self._pace)
+        else:
+            loop = asyncio.get_running_loop()
+            if (loop, key) in self._rendering:
+                return await asyncio.shield(self._rendering[loop, key])
+            thread = self._large if turn_bytes > _LARGE_TURN_BYTES else self._usual
+            self._rendering[loop, key] = loop.run_in_executor(
+                thread, script_for, dialect, reply, form, self._split, self._pace
+            )
+            try:
+                script = await asyncio.shield(self._rendering[loop, key])
+            finally:
+                del self._rendering[loop, key]
+        if script.size <= self._cache.maxsize:
             with self._lock:
-                self._cache[key] = rendered
-        return rendered
+                self._cache[key] = script
+        return script
 
     def close(self) -> None:
         for thread in (self._usual, self._large):

@@ -4,7 +4,7 @@ import random
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import NamedTuple, Self
 
 from replay_service.dialects.base import Event
@@ -44,7 +44,7 @@ class Pace:
                 gap = (timing.duration - first) / max(gaps, 1)
         if not self.jitter:
             first, gap = first / self.speed, gap / self.speed
-            return [first + index * gap for index in range(gaps + 1)]
+            return [first + index * gap for index in range(gaps + 1)] if gap else [first] * (gaps + 1)
         return self.times_after([first, *[gap] * gaps], turn_id)
 
     def times_after(self, waits: Iterable[float], turn_id: str) -> list[float]:
@@ -83,16 +83,13 @@ class Script(NamedTuple):
 
 def streamed(events: Iterable[Event], pace: Pace, timing: Timing | None, turn_id: str) -> Script:
     """An event with no token goes out with the next token, or with the last."""
-    body, ends, counts, tokens = bytearray(), array("q"), [], 0
-    for event, count in events:
-        body += event
-        if count:
-            tokens += count
-            ends.append(len(body))
-            counts.append(tokens)
+    encoded, counts = zip(*events, strict=True)
+    ends, totals = array("q", compress(accumulate(map(len, encoded)), counts)), list(accumulate(filter(None, counts)))
+    body, tokens = b"".join(encoded), totals[-1] if totals else 0
     ends[-1:] = array("q", [len(body)])
     times = pace.token_times(tokens, timing, turn_id)
-    return Script(bytes(body), ends, array("d", [times[count - 1] for count in counts] or times), tokens)
+    due = [times[total - 1] for total in totals] if 0 < len(totals) < tokens else times
+    return Script(body, ends, array("d", due), tokens)
 
 
 def script_of(rendered: Rendered, pace: Pace, timing: Timing | None, turn_id: str) -> Script:

@@ -158,7 +158,7 @@ class Sorter:
         if not runs:
             return None, query.history
         earlier = History(runs[-1].roles, runs[-1].identities, _not_at_hand)
-        return runs[-1], earlier.continued_by(History.of(query.request.messages))
+        return runs[-1], earlier.continued_by(query.request.history)
 
     def _asked_again(self, query: Query) -> Iterator[list[_OpenRun]]:
         """The same request with a complaint added, or, past turn 0, just the same request."""

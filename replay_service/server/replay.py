@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import time
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from replay_service.dialects.base import Dialect, InvalidRequest, Reply, Request
 from replay_service.dialects.rendering import Form, choices_in, sends_wire, texts_of, why_unsupported
 from replay_service.files.journal import JournalCall
+from replay_service.identity import ASSISTANT
 from replay_service.library.cues import Cue
 from replay_service.library.index import Library
 from replay_service.matching.matcher import Matcher
@@ -104,7 +106,7 @@ class Replayer:
         arrival = self._clock.now()
         request, outcome = await asyncio.to_thread(self._match, exchange.observed(body), self._looker)
         if outcome.reply:
-            script = await self._scripts.get(exchange.dialect, _reply(request, outcome, recorded=True), Form())
+            script = await self._script(exchange.dialect, _reply(request, outcome, recorded=True), Form(), outcome)
             await self._player.send(exchange.transport, script, arrival, [])
         return outcome.reply is not None
 
@@ -188,12 +190,16 @@ class Replayer:
         elif action == "stop":
             plan.script = script_for(dialect, reply, form, self._service.split, Pace())
         else:
-            plan.script = await self._scripts.get(dialect, reply, form)
+            plan.script = await self._script(dialect, reply, form, outcome)
             if fault:
                 self._add_fault(plan, plan.script, fault, reply.turn)
             if answered and self._service.recorder:
                 self._record(plan, exchange.observed(observed.body), reply, form)
         return plan
+
+    def _script(self, dialect: Dialect, reply: Reply, form: Form, outcome: Outcome) -> Awaitable[Script]:
+        turn_bytes = self._library.cues.turn_bytes(outcome.cue.reply) if outcome.cue else 0
+        return self._scripts.get(dialect, reply, form, turn_bytes)
 
     def _action(self, outcome: Outcome) -> DivergencePolicy:
         settings = self._settings
@@ -289,5 +295,5 @@ def _reply(request: Request, outcome: Outcome, recorded: bool, otherwise: Turn |
     model = request.model or (recording and recording.model) or "replay"
     if recorded and recording and cue and outcome.reply:
         return Reply(outcome.reply, f"{recording.id}_{cue.turn_index}", model, request.include_usage)
-    replies = sum(message.role == "assistant" for message in request.messages)
+    replies = request.history.roles.count(ASSISTANT)
     return Reply(otherwise or Turn(()), f"stop_{replies}", model, request.include_usage)

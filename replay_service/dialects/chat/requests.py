@@ -1,12 +1,11 @@
 """A request to our messages."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Struct
 from msgspec.json import Decoder
 
-from replay_service import jsontext
 from replay_service.dialects.base import (
     CallUrl,
     InvalidRequest,
@@ -15,13 +14,13 @@ from replay_service.dialects.base import (
     content_of,
     objects,
     optional,
-    request_object,
     required,
     tool_of,
     without,
 )
 from replay_service.dialects.chat.fields import NAME
 from replay_service.dialects.chat.replies import content_parts, read_turn
+from replay_service.dialects.items import HistoryReader, Item, object_in, skimmed
 from replay_service.trajectory import (
     Ask,
     Message,
@@ -62,32 +61,26 @@ class _PlainMessage(Struct, gc=False):
     audio: None = None
 
 
-_decode_fields = Decoder(dict[str, Raw]).decode
-_decode_messages = Decoder(Annotated[list[_PlainMessage], Meta(min_length=1)]).decode
+_decode_plain = Decoder(_PlainMessage).decode
 
 
 def parse(body: bytes, url: CallUrl) -> Request:
-    try:
-        fields = _decode_fields(body)
-        messages = list(map(_read_plain, _decode_messages(fields.pop("messages"))))
-        request = {name: jsontext.loads(value) for name, value in fields.items()}
-    except (ValueError, KeyError, RecursionError):
-        request = request_object(body)
-        messages = list(map(read_message, objects(request, "messages")))
-    if not messages:
+    request, items = skimmed(body, "messages")
+    if not items:
         raise InvalidRequest("`messages` must be a list with at least one message")
+    history = _history_of(items)
     model = optional(request, "model", str) or url.model
     include_usage = bool((optional(request, "stream_options", dict) or {}).get("include_usage"))
     listed = objects(request, "tools") + objects(request, "functions")
     tools = [optional(tool, "function", dict) or optional(tool, "custom", dict) or tool for tool in listed]
 
     def ask() -> Ask:
-        options = without(request, "messages", "model", "tools", "functions", "seed", "stream_options")
+        options = without(request, "model", "tools", "functions", "seed", "stream_options")
         options["include_usage"] = include_usage or None
         return ask_of(NAME, model, options, tools, request.get("response_format"), request.get("seed"))
 
     return Request(
-        messages=messages,
+        history=history,
         model=model,
         stream=bool(optional(request, "stream", bool)),
         tools=lambda: tuple(map(tool_of, tools)),
@@ -95,6 +88,17 @@ def parse(body: bytes, url: CallUrl) -> Request:
         include_usage=include_usage,
         choices=optional(request, "n", int) or 1,
     )
+
+
+def _read_item(item: Item) -> tuple[Message]:
+    try:
+        plain = _decode_plain(item)
+    except (ValueError, RecursionError):
+        return (read_message(object_in(item, "messages")),)
+    return (_read_plain(plain),)
+
+
+_history_of = HistoryReader(_read_item)
 
 
 def _read_plain(message: _PlainMessage) -> Message:

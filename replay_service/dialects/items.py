@@ -1,0 +1,85 @@
+"""Reads a request's history without parsing all of it.
+
+A run sends its earlier items again with every call, so what each one comes to is remembered by a hash of its bytes.
+"""
+
+import json
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from msgspec import Raw
+from msgspec.json import Decoder
+from xxhash import xxh3_64_intdigest
+
+from replay_service import jsontext
+from replay_service.dialects.base import InvalidRequest, Json, objects, request_object
+from replay_service.identity import ROLE_LETTERS, History, identity
+from replay_service.memo import Memo
+from replay_service.trajectory import Message
+
+Item = Raw | bytes  # the JSON of one entry of a history
+
+_REMEMBERED_ITEMS = 100_000
+_ROLE_AND_IDENTITY = struct.Struct("=B7xq")
+_skim = Decoder(dict[str, list[Raw] | dict[str, Any] | str | int | float | bool | None]).decode
+
+
+def skimmed(body: bytes, history_field: str) -> tuple[Json, list[Item]]:
+    """A request's other fields, and the items of its history. If that is no list, it stays among the fields."""
+    try:
+        fields: Json = _skim(body)
+        for name, value in fields.items():
+            if type(value) is list and name != history_field:
+                fields[name] = list(map(jsontext.loads, value))
+    except (ValueError, RecursionError):  # not strict JSON, or none at all
+        fields = request_object(body)
+        if isinstance(fields.get(history_field), list):
+            fields[history_field] = [json.dumps(item).encode() for item in objects(fields, history_field)]
+    return fields, fields.pop(history_field) if isinstance(fields.get(history_field), list) else []
+
+
+def object_in(item: Item, history_field: str) -> Json:
+    try:
+        value = jsontext.loads(item)
+    except ValueError as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"every item of `{history_field}` must be an object")
+    return value
+
+
+def keys_of(items: Sequence[Item]) -> list[int]:
+    return list(map(xxh3_64_intdigest, items))
+
+
+class HistoryReader:
+    def __init__(self, read: Callable[[Item], Sequence[Message]]) -> None:
+        """`read` gives the messages in one item, or raises InvalidRequest."""
+        self._read = read
+        self._known: Memo[bytes] = Memo(_REMEMBERED_ITEMS)
+
+    def __call__(self, items: Sequence[Item]) -> History:
+        parsed: dict[int, Sequence[Message]] = {}
+
+        def messages_in(number: int) -> Sequence[Message]:
+            if number not in parsed:
+                parsed[number] = self._read(items[number])
+            return parsed[number]
+
+        def summary_of(number: int) -> bytes:
+            return b"".join([_ROLE_AND_IDENTITY.pack(ROLE_LETTERS[m.role], identity(m)) for m in messages_in(number)])
+
+        summaries, size = self._known.get_all(keys_of(items), summary_of), _ROLE_AND_IDENTITY.size
+        starts: list[int] = []
+
+        def message(position: int) -> Message:
+            if not starts:
+                starts[:] = accumulate(map(len, summaries), initial=0)
+            number = bisect_right(starts, position * size) - 1
+            return messages_in(number)[position - starts[number] // size]
+
+        joined = b"".join(summaries)
+        return History(joined[::size], memoryview(joined).cast("q")[1::2].tolist(), message)
