@@ -44,30 +44,46 @@ class Settings:
     paths: tuple[Path, ...] = ()  # none: every call goes to the upstream
 
     host: Annotated[str, Option("The address to listen on.", "HOST", _SERVERS, in_chart=False)] = "127.0.0.1"
-    port: Annotated[int, Option("The port. 0 takes a free one.", "PORT", _SERVERS, 0, 65535, in_chart=False)] = 9100
-    workers: Annotated[int, Option("How many processes serve.", "N", minimum=1, maximum=256)] = 1
+    port: Annotated[
+        int, Option("The port to listen on. 0 takes a free one.", "PORT", _SERVERS, 0, 65535, in_chart=False)
+    ] = 9100
+    workers: Annotated[
+        int, Option("How many processes answer calls. Give each a core.", "N", minimum=1, maximum=256)
+    ] = 1
     api_key: Annotated[
         str | None, Option("Refuse requests that lack this key.", "KEY", _SERVERS, secret=True, in_chart=False)
     ] = None
 
     task: Annotated[
-        tuple[str, ...], Option("Take only instance ids that match. Repeatable.", "GLOB", "serve sweep inspect bench")
+        tuple[str, ...],
+        Option(
+            "Take only the tasks whose id matches, such as 'django*'. Repeatable.", "GLOB", "serve sweep inspect bench"
+        ),
     ] = ()
     exclude_task: Annotated[
-        tuple[str, ...], Option("Leave out instance ids that match. Repeatable.", "GLOB", "serve sweep inspect bench")
+        tuple[str, ...],
+        Option("Leave out the tasks whose id matches. Repeatable.", "GLOB", "serve sweep inspect bench"),
     ] = ()
     task_pattern: Annotated[
-        str, Option("Finds the instance id in the task message, as its group.", "REGEX", f"{_ALL} inspect")
+        str, Option("Finds a task's id in its prompt. The pattern's group is the id.", "REGEX", f"{_ALL} inspect")
     ] = DEFAULT_TASK_PATTERN
     include_errored: Annotated[
-        bool, Option("Also take rollouts that their harness marks as errored.", None, "serve sweep inspect import")
+        bool, Option("Also take the runs that their harness marked as errored.", None, "serve sweep inspect import")
     ] = False
     skip_damaged: Annotated[
-        bool, Option("Skip a damaged log, and go on with the others.", None, "serve sweep inspect import")
+        bool,
+        Option(
+            "Skip a damaged log and go on with the others, where it would be an error.",
+            None,
+            "serve sweep inspect import",
+        ),
     ] = False
 
     tokenizer: Annotated[
-        str | None, Option("Cut replies with this Hugging Face tokenizer, not the built-in splitter.", "NAME_OR_PATH")
+        str | None,
+        Option(
+            "Cut replies into tokens with this Hugging Face tokenizer. Default: cut at short words.", "NAME_OR_PATH"
+        ),
     ] = None
     trust_remote_code: Annotated[
         bool, Option("Run code that the tokenizer's repository ships.", None, "serve sweep bench", negatable=True)
@@ -79,25 +95,39 @@ class Settings:
         float, Option("Time from the request to the first token.", "MS", minimum=0, maximum=_HOUR_MS)
     ] = 0
     timing: Annotated[
-        Literal["fixed", "recorded"], Option("With `recorded`, each turn takes the times that its log holds.")
+        Literal["fixed", "recorded"],
+        Option("`fixed` paces replies by the two times above. `recorded` uses the times in their logs."),
     ] = "fixed"
-    speed: Annotated[float, Option("Divide all waits by this.", "X", minimum=0.001)] = 1
+    speed: Annotated[float, Option("Divide every wait by this: 2 replays twice as fast.", "X", minimum=0.001)] = 1
     jitter: Annotated[
-        float, Option("Vary each wait by up to this fraction, either way.", "F", minimum=0, maximum=1)
+        float,
+        Option("Vary each wait at random by up to this fraction: 0.1 is 10% either way.", "F", minimum=0, maximum=1),
     ] = 0
-    seed: Annotated[int, Option("Makes the jitter and the faults repeatable.", "N")] = 0
+    seed: Annotated[int, Option("The same seed gives the same jitter and the same faults.", "N")] = 0
 
-    on_miss: Annotated[MissPolicy, Option("What a call gets that has no recorded turn.")] = "error"
-    on_divergence: Annotated[DivergencePolicy, Option("What a call gets whose history differs from the recording.")] = (
-        "continue"
-    )
+    on_miss: Annotated[
+        MissPolicy,
+        Option(
+            "What a call gets if no recorded turn answers it: an error, an empty reply, or the reply of --upstream."
+        ),
+    ] = "error"
+    on_divergence: Annotated[
+        DivergencePolicy,
+        Option(
+            "What a call gets if a tool's status, a reply or a user message is not the recorded one: "
+            "the recorded turn, an empty reply, an error, or the reply of --upstream."
+        ),
+    ] = "continue"
     validate_observations: Annotated[
-        bool, Option("Serve an empty reply when a tool's status differs from the recording.")
+        bool, Option("Stop the agent with an empty reply when a tool's status is not the recorded one.")
     ] = False
 
     on_end: Annotated[
         Literal["miss", "stop"] | None,
-        Option("Past the last turn of a run that timed out: a miss (default), or a reply that stops the agent."),
+        Option(
+            "What an agent gets past the end of a recording that timed out: a miss, or a reply that stops it. "
+            "Default: miss, but stop in a sweep."
+        ),
     ] = None
     live_from: Annotated[
         int | None,
@@ -105,13 +135,18 @@ class Settings:
     ] = None
     on_repeat: Annotated[
         Literal["last", "next"] | None,
-        Option("Which reply a request gets that was recorded several times: the last (default), or each in turn."),
+        Option(
+            "If a request was recorded several times, serve its last reply, or its next one each time. "
+            "Default: last, but next in a sweep with --job or --harbor."
+        ),
     ] = None
-    strict: Annotated[bool, Option("Answer with an error when a request differs from the recording in any way.")] = (
-        False
-    )
+    strict: Annotated[
+        bool,
+        Option("Answer with an error if a request's prompts, tools, model or tool results are not the recorded ones."),
+    ] = False
     ignore: Annotated[
-        tuple[str, ...], Option("Leave text that matches out when comparing requests. Repeatable.", "REGEX", _ALL)
+        tuple[str, ...],
+        Option("Ignore matching text when a request is compared with a recorded one. Repeatable.", "REGEX", _ALL),
     ] = ()
 
     upstream: Annotated[
@@ -126,34 +161,54 @@ class Settings:
     ] = None
     output: Annotated[
         Path | None,
-        Option("Record to this file. An existing one is continued.", "FILE", _SERVERS, short="-o", in_chart=False),
+        Option(
+            "Record the calls to this file. If it exists, they are added to it.",
+            "FILE",
+            _SERVERS,
+            short="-o",
+            in_chart=False,
+        ),
     ] = None
     redact: Annotated[
         tuple[str, ...],
-        Option("Take text that matches out of prompts and replies. Repeatable.", "REGEX", _WRITERS, in_chart=False),
+        Option(
+            "Replace matching text with [redacted] in recordings, and in requests before matching. Repeatable.",
+            "REGEX",
+            _WRITERS,
+            in_chart=False,
+        ),
     ] = ()
     readable: Annotated[
-        bool, Option("Write the file for review and for git: short lines, no clocks, a fixed order.", None, _TIDIERS)
+        bool, Option("Write indented JSON for review and for git, with no times and in a fixed order.", None, _TIDIERS)
     ] = False
     keep_timing: Annotated[bool, Option("With --readable, keep the recorded times.", None, _TIDIERS)] = False
 
     fault: Annotated[
-        tuple[str, ...], Option("Fail this share of calls with 429, 500, 503, cut or stall. Repeatable.", "KIND=RATE")
+        tuple[str, ...],
+        Option(
+            "Fail a share of the calls: 429=0.1 fails a tenth. KIND is 429, 500, 503, cut or stall. Repeatable.",
+            "KIND=RATE",
+        ),
     ] = ()
-    stall_time: Annotated[float, Option("The length of a `stall` fault.", "MS", minimum=0)] = 30_000
-    journal: Annotated[Path | None, Option("Write a line for each call here.", "DIR", "serve", in_chart=False)] = None
+    stall_time: Annotated[float, Option("How long a `stall` fault pauses a reply.", "MS", minimum=0)] = 30_000
+    journal: Annotated[
+        Path | None,
+        Option("Write a JSON line for each call to this folder, which `report` reads.", "DIR", "serve", in_chart=False),
+    ] = None
 
-    max_body_bytes: Annotated[int, Option("Answer 413 to a body that inflates past this.", "N", _ALL, 1)] = 64 << 20
+    max_body_bytes: Annotated[
+        int, Option("Answer 413 to a request body that is larger than this, once decompressed.", "N", _ALL, 1)
+    ] = 64 << 20
     max_in_flight_bytes: Annotated[
-        int, Option("Answer 503 while a worker's request bodies add up to this.", "N", _ALL, 1)
+        int, Option("Answer 503 while the request bodies that one worker holds add up to this.", "N", _ALL, 1)
     ] = 256 << 20
-    cache_bytes: Annotated[int, Option("Each worker's memory for turns and rendered replies.", "N", minimum=0)] = (
+    cache_bytes: Annotated[int, Option("The size of each worker's cache of turns and replies.", "N", minimum=0)] = (
         128 << 20
     )
     send_timeout: Annotated[
         float, Option("Drop a client that stops reading for this long.", "SECONDS", _ALL, 0.001)
     ] = 60
-    shutdown_grace: Annotated[float, Option("After SIGTERM, the time to finish replies.", "SECONDS", _SERVERS, 0)] = 30
+    shutdown_grace: Annotated[float, Option("How long replies may go on after SIGTERM.", "SECONDS", _SERVERS, 0)] = 30
     log_format: Annotated[Literal["text", "json"], Option("How log lines are written.", None, _SERVERS)] = "text"
 
     @classmethod

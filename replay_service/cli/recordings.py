@@ -25,23 +25,29 @@ from replay_service.trajectory import Kept, Message, Opaque, Reasoning, Text, Tr
 
 _EXAMPLES = 3  # files named for each reason to skip
 _PROBLEMS = {
-    "missing id": "found by its task text, or by its key in the URL or a header",
-    "duplicate id": "the last attempt is served, unless X-Replay-Attempt picks one or --on-repeat next deals them",
-    "shared text": "another task has the same prompt, so a call that does not pin its id is an `ambiguous` miss",
+    "missing id": "a request finds it by its task text, or by its sha1: name in the URL or a header",
+    "duplicate id": "the task has several attempts. The last is served, unless you give --on-repeat next or name one",
+    "shared text": "another task has the same prompt, so a call must name its id, as in /instances/ID/v1",
     "missing usage": "those turns report 0 tokens",
     "rebuilt turns": "the log does not hold them verbatim, so their bytes may differ from the model's",
-    "not linear": "some call does not extend the one before: it replays, but is unfit for RL training",
+    "not linear": "the agent rewrote its history, as in a compaction. It replays, but is unfit for RL training",
     "exposed key": ADVICE,
 }
 
 
 @with_options("import")
 def import_logs(
-    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Files or folders of logs.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Written whole, or not at all.")],
+    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE", help="Files or folders of logs.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="FILE", help="The file to write. It is replaced only if all goes well."),
+    ],
     **options: object,
 ) -> None:
-    """Convert logs in any format that we read to one file in ours."""
+    """Convert logs, in any format that `serve` reads, to one file in our own format.
+
+    `serve` needs no import. Use it to gather logs, to redact them, or to make a readable copy.
+    """
     settings, report = Settings.of(**options), LoadReport()
 
     def progress(files: Sequence[Path]) -> Iterable[Path]:
@@ -70,15 +76,21 @@ def import_logs(
 
 @with_options("inspect")
 def inspect(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folders of logs.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH", help="Files or folders of logs.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list, not a table.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 on a problem or a warning.")] = False,
-    show: Annotated[str | None, typer.Option("--show", metavar="ID", help="Print this task turn by turn.")] = None,
+    strict: Annotated[
+        bool,
+        typer.Option("--strict", help="Exit with 1 on a problem, a warning or an unreadable file, but not on a note."),
+    ] = False,
+    show: Annotated[
+        str | None, typer.Option("--show", metavar="ID", help="Print the task with this id turn by turn.")
+    ] = None,
     **options: object,
 ) -> None:
     """Tell whether logs will replay.
 
-    It checks ids, usage, rebuilt turns, and whether each call extends the one before.
+    It prints a row for each recording. PROBLEMS keep it from replaying, and NOTES do not. Both are explained below the
+    table.
     """
     settings, report = Settings.of(**options), LoadReport()
     trajectories = load(paths, report, include_errored=settings.include_errored, skip_damaged=settings.skip_damaged)

@@ -21,7 +21,8 @@ FailOn = Annotated[
     typer.Option(
         "--fail-on",
         metavar="WHAT,...",
-        help="Exit with 1 on: changed (from the recorded verdict), miss, divergence, drop (in accuracy), failure.",
+        help="Exit with 1 on any of these: changed (a trial's verdict is not the recorded one), miss, divergence, "
+        "drop (accuracy falls as concurrency rises), failure (a trial failed).",
     ),
 ]
 
@@ -30,7 +31,9 @@ AsHtml = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Wri
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder, or that of --journal.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A sweep's folder, or one that `serve --journal` wrote.")
+    ],
     as_json: AsJson = False,
     html: AsHtml = None,
     fail_on: FailOn = None,
@@ -51,7 +54,7 @@ def report(
 
 def compare(
     first: Annotated[Path, typer.Argument(metavar="A", help="A sweep's folder, or recordings in any format.")],
-    second: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="The sweep or the recordings to compare with A.")],
     as_json: AsJson = False,
     html: AsHtml = None,
 ) -> None:
@@ -79,15 +82,26 @@ def _write_page(path: Path, page: str) -> None:
 def rescore(
     source: Annotated[Path, typer.Argument(metavar="DIR", help="A finished sweep, or recordings in any format.")],
     scorers: Annotated[
-        list[str], typer.Option("--scorer", metavar="MODULE:FUNCTION", help="Takes a trial as a dict. Repeatable.")
+        list[str],
+        typer.Option(
+            "--scorer",
+            metavar="MODULE:FUNCTION",
+            help="A function that takes a trial as a dict, and returns a number or a dict of numbers. Repeatable.",
+        ),
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="New or empty. Default: DIR-rescore-N.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="DIR", help="A new or empty folder for the scores. Default: DIR-rescore-N."
+        ),
     ] = None,
-    limit: Annotated[int | None, typer.Option("--limit", "-n", metavar="N", min=1, help="The first N trials.")] = None,
-    repeats: Annotated[int, typer.Option("--repeats", "-r", metavar="N", min=1, help="Score each N times.")] = 1,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", metavar="N", min=1, help="Score only the first N trials.")
+    ] = None,
+    repeats: Annotated[int, typer.Option("--repeats", "-r", metavar="N", min=1, help="Score each trial N times.")] = 1,
     concurrency: Annotated[
-        int, typer.Option("--concurrency", "-c", metavar="N", min=1, max=4096, help="Scorer calls at once.")
+        int,
+        typer.Option("--concurrency", "-c", metavar="N", min=1, max=4096, help="How many scorer calls run at once."),
     ] = 1,
 ) -> None:
     """Run your scorers over saved trials, with no agent and no sandbox."""

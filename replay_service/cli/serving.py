@@ -24,11 +24,13 @@ if TYPE_CHECKING:
 def serve(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[PATH...]", envvar="REPLAY_PATHS", show_envvar=False, help="Files or folders of logs."),
+        typer.Argument(metavar="PATH", envvar="REPLAY_PATHS", show_envvar=False, help="Files or folders of logs."),
     ] = None,
     **options: object,
 ) -> None:
-    """Serve recorded turns; with no PATH, the bundled demo.
+    """Answer an agent's model calls with the turns recorded in PATH. With no PATH, serve the bundled demo.
+
+    Point the agent at the base URL that this prints. A browser shows the recordings and the latest misses there.
 
     Every option is also an environment variable: --on-miss is REPLAY_ON_MISS, and PATH is REPLAY_PATHS.
     """
@@ -38,6 +40,8 @@ def serve(
 @with_options("record", required=("upstream", "output"))
 def record(**options: object) -> None:
     """Relay agents' calls to a real model, and record them.
+
+    Point the agent at the base URL that this prints, and let it keep its real key. Later, `serve FILE` replays the run.
 
     Every option is also an environment variable: --upstream is REPLAY_UPSTREAM.
     """

@@ -44,40 +44,72 @@ def _own(name: str, metavar: str | None, description: str, *aliases: str, **sett
 def sweep(
     context: typer.Context,
     paths: Annotated[
-        list[Path] | None, typer.Argument(metavar="PATH... -- COMMAND", help="Logs, and what runs one trial.")
+        list[Path] | None,
+        typer.Argument(
+            metavar="PATH... -- COMMAND", help="Files or folders of logs, and the command that runs one trial."
+        ),
     ] = None,
-    levels: Annotated[str, _own("--concurrency-sweep", "N,N,...", "How many trials run at once, by level.")] = "1",
-    output: Annotated[Path | None, _own("--output", "DIR", "A new or empty folder.", "-o")] = None,
-    resume: Annotated[Path | None, _own("--resume", "DIR", "Finish this sweep. Takes only --upstream options.")] = None,
-    verify: Annotated[str | None, _own("--verify", "COMMAND", "A trial passes if this exits 0. No shell.")] = None,
-    job: Annotated[bool, _own("--job", None, "COMMAND is a harness that runs a whole level.")] = False,
+    levels: Annotated[
+        str,
+        _own("--concurrency-sweep", "N,N,...", "How many trials run at once. All trials run at each of these levels."),
+    ] = "1",
+    output: Annotated[Path | None, _own("--output", "DIR", "A new or empty folder for the results.", "-o")] = None,
+    resume: Annotated[
+        Path | None,
+        _own("--resume", "DIR", "Run the missing and errored trials of the sweep in DIR, with its saved options."),
+    ] = None,
+    verify: Annotated[
+        str | None,
+        _own("--verify", "COMMAND", "Run this after the agent, with no shell. The trial passes if it exits with 0."),
+    ] = None,
+    job: Annotated[
+        bool, _own("--job", None, "COMMAND is a harness: it runs once for each level, and starts the trials itself.")
+    ] = False,
     harbor: Annotated[
         bool, _own("--harbor", None, "PATH is a Harbor job: run it again. Arguments after -- go to `harbor run`.")
     ] = False,
     attempts: Annotated[
-        int | None, _own("--attempts", "N", "Trials for each task. Default: one for each recording.", min=1)
+        int | None,
+        _own(
+            "--attempts",
+            "N",
+            "Run N trials of each task, repeating its recordings. Default: each recording once.",
+            min=1,
+        ),
     ] = None,
     n_tasks: Annotated[int | None, _own("--n-tasks", "N", "Take only the first N tasks.", min=1)] = None,
-    timeout: Annotated[float | None, _own("--timeout", "SECONDS", "For each run of a command.", min=0.001)] = None,
+    timeout: Annotated[
+        float | None,
+        _own("--timeout", "SECONDS", "Stop the agent, the verifier or the harness after this long.", min=0.001),
+    ] = None,
     fail_on: reporting.FailOn = None,
     reachable_host: Annotated[
-        str | None, _own("--reachable-host", "HOST", "This machine's name, for trials in containers or elsewhere.")
+        str | None,
+        _own("--reachable-host", "HOST", "The name by which trials in containers or elsewhere reach this machine."),
     ] = None,
     host: Annotated[
         str | None, _own("--host", "HOST", "The address to listen on. Default: loopback, or all with --reachable-host.")
     ] = None,
-    port: Annotated[int, _own("--port", "PORT", "0 takes a free one.", min=0, max=65535)] = 0,
+    port: Annotated[int, _own("--port", "PORT", "The port to listen on. 0 takes a free one.", min=0, max=65535)] = 0,
     upstream: Annotated[str | None, _own("--upstream", "URL", "The real model's base URL, for --live-from.")] = None,
-    upstream_api_key: Annotated[str | None, _own("--upstream-api-key", "KEY", "The real model's key.")] = None,
-    upstream_proxy: Annotated[str | None, _own("--upstream-proxy", "URL", "An HTTP proxy to reach it by.")] = None,
+    upstream_api_key: Annotated[str | None, _own("--upstream-api-key", "KEY", "The real model's API key.")] = None,
+    upstream_proxy: Annotated[
+        str | None, _own("--upstream-proxy", "URL", "Reach the real model through this HTTP proxy.")
+    ] = None,
     **options: Any,
 ) -> None:
     """Run an agent on every recorded task at each concurrency, and show where the result changes.
 
-    COMMAND runs in this directory, with no shell. It gets OPENAI_BASE_URL, OPENAI_API_BASE, ANTHROPIC_BASE_URL, a key
-    in OPENAI_API_KEY and ANTHROPIC_API_KEY, REPLAY_CONCURRENCY, and REPLAY_INSTANCE_ID, REPLAY_PROMPT_FILE and
-    REPLAY_TRIAL_DIR. With --job, those three give way to REPLAY_TASKS_FILE (an id a line), REPLAY_ATTEMPTS and
-    REPLAY_JOB_DIR, under which the harness leaves Harbor's result.json files or verifiers' log.
+    \b
+    sweep logs/ --concurrency-sweep 1,5,25 -o out -- ./run-agent.sh
+    sweep jobs/my-job --harbor --concurrency-sweep 1,5,25 -o out
+
+    A trial is one run of the agent on one task. COMMAND runs one trial, in this directory and with no shell. Its
+    environment points OpenAI's, Anthropic's and Gemini's clients at the replay. REPLAY_INSTANCE_ID names the task,
+    REPLAY_PROMPT_FILE holds its text, and REPLAY_TRIAL_DIR is an empty folder to work in.
+
+    With --job, COMMAND runs each task in REPLAY_TASKS_FILE (one id a line) REPLAY_ATTEMPTS times, REPLAY_CONCURRENCY at
+    once. It leaves Harbor's result.json files, or verifiers' log, in REPLAY_JOB_DIR.
     """
     from replay_service.cli.progress import sweep_progress
     from replay_service.experiments.sweep import run as sweeps

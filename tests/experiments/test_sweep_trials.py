@@ -89,7 +89,7 @@ def test_doubts_are_stated(swept):
     assert (report["stray_calls"], report["stray_misses"]) == (1, 1)
     notes = " ".join(report["notes"])
     assert "no prompt for 1 of 7" in notes
-    assert "At 1, trials that passed although they diverged or stopped short: 1." in notes
+    assert "At concurrency 1, trials that passed although they diverged or stopped short: 1." in notes
     assert {path.read_text() for path in swept.out.glob("levels/*/*-bare/*/prompt.txt")} == {"# Task: bare"}
 
 
@@ -125,7 +125,7 @@ def test_the_verifier_decides_and_attempts_cycle(tmp_path):
         *[("b", 0, "failed")] * 3,
     ]
     assert status == 0
-    assert "only 6 trials, so 8 was never reached" in output
+    assert "only 6 trials, so a concurrency of 8 was never reached" in output
     assert "made no model call (does the agent use the base URL and the key?): 3" in output
     assert place.noted("given")[0][0]["OPENAI_BASE_URL"].startswith("http://localhost:")
     assert [is_running(int(path.read_text())) for path in place.out.rglob("pid")] == [False] * 6

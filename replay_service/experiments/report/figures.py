@@ -153,17 +153,22 @@ def report_of_sweep(folder: SweepFolder) -> Report:
         for trace in traces_in(job.other_calls):
             tallies[job.concurrency].add_trace(trace)
         if job.error or job.exit_code:
-            notes.append(f"At {job.concurrency}, the harness {job.error or f'exited with {job.exit_code}'}.")
+            notes.append(
+                f"At concurrency {job.concurrency}, the harness {job.error or f'exited with {job.exit_code}'}."
+            )
         if extra := job.uncounted_results:
             notes.append(
-                f"At {job.concurrency}, results that REPLAY_TASKS_FILE and REPLAY_ATTEMPTS did not ask for "
+                f"At concurrency {job.concurrency}, results that REPLAY_TASKS_FILE and REPLAY_ATTEMPTS did not ask for "
                 f"are not counted: {len(extra)}, such as {extra[0]}."
             )
     levels = [tally.level(planned) for tally in tallies.values()]
     if missing := sum(level.missing for level in levels):
         notes.insert(0, f"Unfinished: {missing} of {planned * len(levels)} trials are missing. --resume runs them.")
     if too_high := [str(concurrency) for concurrency in tallies if concurrency > planned]:
-        notes.append(f"A level has only {planned} trials, so {', '.join(too_high)} was never reached. --attempts adds.")
+        notes.append(
+            f"A level has only {planned} trials, so a concurrency of {', '.join(too_high)} was never reached. "
+            "To run more trials of each task, raise --attempts."
+        )
     if without := sum(not trial.has_prompt for trial in sweep.trials):
         notes.append(f"The log has no prompt for {without} of {planned} trials. They were given only the task's id.")
     # Trials hold their own calls, so a line that a kill tore in the journal changes no figure.
@@ -348,9 +353,13 @@ class _Tally:
         )
 
     def notes(self) -> list[str]:
-        notes = [f"At {self.concurrency}, {doubt}: {count:d}." for doubt, count in self._doubts.items() if count]
+        notes = [
+            f"At concurrency {self.concurrency}, {doubt}: {count:d}." for doubt, count in self._doubts.items() if count
+        ]
         if (lag := _seconds_at(self._lags, 95) or 0) > _NOTABLE_LAG_SECONDS:
-            notes.append(f"At {self.concurrency}, the service itself ran late, by {lag:.2f} s at p95: it lacked CPU.")
+            notes.append(
+                f"At concurrency {self.concurrency}, the service lacked CPU and ran late, by {lag:.2f} s at p95."
+            )
         return notes
 
 
