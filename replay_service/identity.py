@@ -54,8 +54,10 @@ def identity(message: Message, mask: Mask | None = None) -> int:
     if mask is None:
         if message.role != "assistant":
             return hash((message.role, message.text, message.call_id or "", message.attachments))
-        calls = tuple([(call.id, call.name, arguments_of(call)) for call in message.calls])
-        return hash((message.text.strip(), calls, message.attachments))
+        digest = hash((message.text.strip(), message.attachments))
+        for call in message.calls:
+            digest = hash((digest, call.id, call.name, arguments_of(call)))
+        return digest
     masked_calls = tuple([(call.name, mask(arguments_of(call))) for call in message.calls])
     attachments = tuple([(attached.kind, mask(attached.content)) for attached in message.attachments])
     return hash((message.role, mask(message.text).strip(), masked_calls, attachments))

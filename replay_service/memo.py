@@ -1,13 +1,14 @@
-"""A cache for the request path, where an LRU's lock and bookkeeping would cost more than most of what it saves."""
+"""Caches for the request path, where the usual ones' locks would cost more than most of what they save."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar, cast
 
+Source = TypeVar("Source")
 Value = TypeVar("Value")
 
 
 class Memo(Generic[Value]):
-    """It keeps two generations of `size` values each, and drops the older whole. Threads may share it."""
+    """It keeps two generations of about `size` values each, and drops the older whole. Threads may share it."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -18,21 +19,26 @@ class Memo(Generic[Value]):
         value = self._recent.get(key)
         if value is None:
             older = self._older.get(key)
-            value = self._keep(key, compute() if older is None else older)
+            value = self._recent[key] = compute() if older is None else older
+            self._age_if_full()
         return value
 
-    def get_all(self, keys: Sequence[Hashable], compute: Callable[[int], Value]) -> list[Value]:
-        """`compute` is given the place of a key that is not known."""
-        values = list(map(self._recent.get, keys))
+    def get_all(
+        self, keys: Sequence[Hashable], sources: Sequence[Source], compute: Callable[[Source], Value]
+    ) -> list[Value]:
+        """For each key that is not known, `compute` is given the source at the same place."""
+        recent = self._recent
+        values = list(map(recent.get, keys))
         if None in values:
-            for place, key in enumerate(keys):
-                if values[place] is None:
-                    older = self._older.get(key)
-                    values[place] = self._keep(key, compute(place) if older is None else older)
+            try:
+                for place, key in enumerate(keys):
+                    if values[place] is None:
+                        older = self._older.get(key)
+                        values[place] = recent[key] = compute(sources[place]) if older is None else older
+            finally:
+                self._age_if_full()
         return cast("list[Value]", values)
 
-    def _keep(self, key: Hashable, value: Value) -> Value:
+    def _age_if_full(self) -> None:
         if len(self._recent) >= self._size:
             self._older, self._recent = self._recent, {}
-        self._recent[key] = value
-        return value

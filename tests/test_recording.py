@@ -239,13 +239,14 @@ def test_titles_summaries_thrown_away_replies_and_sub_agents_stay_with_their_run
         (first, [BASH], turn("no action")),
         ([*first, user("Format error")], [BASH], turn("", "e")),
         ([user("<conversation>\n[User]: Fix the thing\n</conversation>")], [], turn(summary)),
+        ([user(f"You are picking up work from a previous agent. It wrote: {summary}")], [], turn("Which bug?")),
         ([user(f"So far: {summary}")], [BASH], turn("Done")),
     ]
     replies = [reply for _, _, reply in calls]
     proxy, _ = record(lambda _: answer_with(replies.pop(0)))
     live = [proxy.chat(messages, tools=tools).json()["choices"] for messages, tools, _ in calls]
     run, sub_agent = recorded(output)
-    assert [t.side for t in run.turns] == [True, False, False, False, True, False]
+    assert [t.side for t in run.turns] == [True, False, False, False, True, True, False]
     assert (sub_agent.parent_session, run.linear) == (run.session, False)
     with serving(output) as replay:
         assert [replay.chat(m, tools=tools).json()["choices"] for m, tools, _ in reversed(calls)] == live[::-1]

@@ -54,6 +54,7 @@ PROFILES = (
 )
 _BY_NAME = {profile.name: profile for profile in PROFILES if not profile.hosts_agents}
 _BY_USER_AGENT = [(profile.user_agents, profile) for profile in PROFILES if profile.user_agents]
+_SIDE_CALL_DECLARATIONS = [profile.declares_side_call for profile in PROFILES if profile.declares_side_call]
 
 
 def _status_by_any(result: Message, tool: str) -> ToolStatus | None:
@@ -109,7 +110,7 @@ def session_of_request(headers: Mapping[str, str]) -> str | None:
 
 
 def declares_side_call(headers: Mapping[str, str]) -> bool:
-    return any(profile.declares_side_call(headers) for profile in PROFILES if profile.declares_side_call)
+    return any(declares(headers) for declares in _SIDE_CALL_DECLARATIONS)
 
 
 def trial_of(log: Path) -> LoggedTrial | None:

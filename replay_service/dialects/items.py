@@ -62,24 +62,22 @@ class HistoryReader:
         self._known: Memo[bytes] = Memo(_REMEMBERED_ITEMS)
 
     def __call__(self, items: Sequence[Item]) -> History:
-        parsed: dict[int, Sequence[Message]] = {}
-
-        def messages_in(number: int) -> Sequence[Message]:
-            if number not in parsed:
-                parsed[number] = self._read(items[number])
-            return parsed[number]
-
-        def summary_of(number: int) -> bytes:
-            return b"".join([_ROLE_AND_IDENTITY.pack(ROLE_LETTERS[m.role], identity(m)) for m in messages_in(number)])
-
-        summaries, size = self._known.get_all(keys_of(items), summary_of), _ROLE_AND_IDENTITY.size
-        starts: list[int] = []
+        summaries, size = self._known.get_all(keys_of(items), items, self._summary), _ROLE_AND_IDENTITY.size
+        joined, parsed = b"".join(summaries), dict[int, Sequence[Message]]()
+        starts: list[int] = []  # of each item in `joined`
 
         def message(position: int) -> Message:
             if not starts:
                 starts[:] = accumulate(map(len, summaries), initial=0)
             number = bisect_right(starts, position * size) - 1
-            return messages_in(number)[position - starts[number] // size]
+            if number not in parsed:
+                parsed[number] = self._read(items[number])
+            return parsed[number][position - starts[number] // size]
 
-        joined = b"".join(summaries)
         return History(joined[::size], memoryview(joined).cast("q")[1::2].tolist(), message)
+
+    def _summary(self, item: Item) -> bytes:
+        summary = b""
+        for message in self._read(item):
+            summary += _ROLE_AND_IDENTITY.pack(ROLE_LETTERS[message.role], identity(message))
+        return summary

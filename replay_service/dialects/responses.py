@@ -104,7 +104,7 @@ def parse(body: bytes, url: CallUrl) -> Request:
 
 def _history_and_tools(items: Sequence[Item]) -> tuple[History, list[Json]]:
     """Items from one source that follow each other are read together, as one JSON array."""
-    sources = _SOURCES.get_all(keys_of(items), lambda number: _source_of(object_in(items[number], "input")))
+    sources = _SOURCES.get_all(keys_of(items), items, lambda item: _source_of(object_in(item, "input")))
     runs: list[Item] = []
     tools: list[Json] = []
     for source, pairs in groupby(zip(sources, items, strict=True), itemgetter(0)):

@@ -41,9 +41,11 @@ def is_worded_as_one(query: Query) -> bool:
 def stands_in_for(search: Search, cue: Cue) -> bool:
     """Whether the request is a side call where `cue` is a main one. Only words that the recording lacks count."""
     query, entry, differences = search.query, search.entry(cue), search.differences(cue)
-    profile, is_opening = query.profile_for(entry), not query.digests.reply_count
     if query.declares_side_call:
         return not entry.by_proxy or bool(differences.in_history())
+    if USER not in query.history.roles.rpartition(b"a")[2]:
+        return False
+    profile, is_opening = query.profile_for(entry), not query.digests.reply_count
     if not (prompts := _prompts_from_a_person(query, profile)):
         return False
     ours, theirs = search.prompts(cue)

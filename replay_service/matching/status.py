@@ -58,12 +58,17 @@ def compare(
 
     `agent` made the recording, and `caller` sent the request.
     """
+    if recorded_reply is None:
+        return []
     pairs = list(paired(recorded_reply, recorded, reply, observed))
-    if not pairs and recorded_reply:
+    if not pairs:
         then, now = (next((m for m in tail if m.role == "user"), None) for tail in (recorded, observed))
         pairs = [(None, then, now)]
-    found = [_comparison(call, then, now, agent, caller) for call, then, now in pairs if then and now]
-    return [comparison._replace(reply_text=recorded_reply.text) for comparison in found] if recorded_reply else []
+    return [
+        Comparison(call, then, now, *_statuses(call, then, now, agent, caller), recorded_reply.text)
+        for call, then, now in pairs
+        if then and now
+    ]
 
 
 def _take_result(messages: list[Message], call_id: str) -> Message | None:
@@ -73,12 +78,12 @@ def _take_result(messages: list[Message], call_id: str) -> Message | None:
     return None
 
 
-def _comparison(
+def _statuses(
     call: ToolCall | None, recorded: Message, observed: Message, agent: Profile, caller: Profile
-) -> Comparison:
+) -> tuple[ToolStatus | None, ToolStatus | None]:
     tool = call.name.lower() if call else ""
     then = agent.status_of(recorded, tool)
-    now = _reader_of_observed(recorded, observed, tool, agent, caller).status_of(observed, tool)
+    now = _observed_status(recorded, observed, tool, agent, caller)
     # Some agents say only when a call failed. Silence then means success, but only if
     # the recorded failure is one that would have shown in a request.
     visible = then is not None or not recorded.text
@@ -96,15 +101,18 @@ def _comparison(
         now = now or _EXIT_0
     elif then is None and recorded.text and agent.ends_in_failure(observed):
         then = _EXIT_0
-    return Comparison(call, recorded, observed, then, now)
+    return then, now
 
 
-def _reader_of_observed(recorded: Message, observed: Message, tool: str, agent: Profile, caller: Profile) -> Profile:
+def _observed_status(
+    recorded: Message, observed: Message, tool: str, agent: Profile, caller: Profile
+) -> ToolStatus | None:
     """An unknown caller is taken for the recorded agent, unless its result is in another agent's form."""
     if caller is not ANY_AGENT or agent is ANY_AGENT:
-        return caller
-    flagged = recorded.is_error is not None and observed.is_error is not None
-    if flagged or agent.status_of(observed, tool):
-        return agent
+        return caller.status_of(observed, tool)
+    status = agent.status_of(observed, tool)
+    if status or (recorded.is_error is not None and observed.is_error is not None):
+        return status
     # A pattern that also fits the recorded output is the command's own text.
-    return ANY_AGENT if ANY_AGENT.status_of(recorded, tool) == agent.status_of(recorded, tool) else agent
+    is_own_text = ANY_AGENT.status_of(recorded, tool) != agent.status_of(recorded, tool)
+    return None if is_own_text else ANY_AGENT.status_of(observed, tool)

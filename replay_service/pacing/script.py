@@ -83,7 +83,7 @@ class Script(NamedTuple):
 
 def streamed(events: Iterable[Event], pace: Pace, timing: Timing | None, turn_id: str) -> Script:
     """An event with no token goes out with the next token, or with the last."""
-    encoded, counts = zip(*events, strict=True)
+    encoded, counts = zip((b"", 0), *events, strict=True)  # a stream may have no event
     ends, totals = array("q", compress(accumulate(map(len, encoded)), counts)), list(accumulate(filter(None, counts)))
     body, tokens = b"".join(encoded), totals[-1] if totals else 0
     ends[-1:] = array("q", [len(body)])

@@ -145,6 +145,7 @@ class Sorter:
             kept = {history.identities[n] for n in history.opening() if history.message(n).attachments}
             yield [run for run in self._found("called", results[0]) if not kept.isdisjoint(run.identities)]
         elif last is None and is_side:
+            yield self._compacted(query, task)  # it quotes a run's summary, to ask about it
             asked_before = query.digests.messages
             yield [
                 run for run in self._recent() if asked_before not in run.side_requests and _belong(run, run.task, task)

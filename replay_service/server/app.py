@@ -57,7 +57,8 @@ def standalone_app(paths: Iterable[str | os.PathLike[str]], options: Mapping[str
     return app
 
 
-def app_of(worker: Worker) -> FastAPI:
+def app_of(worker: Worker, direct: bool = False) -> FastAPI:
+    """`direct`: replies will go round the middleware, so FastAPI's own telemetry would not see them."""
     app = FastAPI(
         title="replay-service",
         version=version("replay-service"),
@@ -65,6 +66,7 @@ def app_of(worker: Worker) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         lifespan=lambda _: worker.running(),
+        telemetry={"tracing": False, "metrics": False, "logs": False} if direct else None,
     )
     handler = CallHandler(worker)
     _add_apis(app, handler)
@@ -87,6 +89,8 @@ class _Deferred(Response):
 
 
 def _add_apis(app: FastAPI, handler: CallHandler) -> None:
+    routes: list[APIRoute] = []
+
     async def endpoint() -> Response:
         return _Deferred(handler)
 
@@ -100,9 +104,10 @@ def _add_apis(app: FastAPI, handler: CallHandler) -> None:
         app.add_api_route(
             path, endpoint, methods=[method], name=name, summary=summary, tags=["model"], openapi_extra=schema
         )
-        route = app.routes[-1]
+        route = app.routes.pop()
         assert isinstance(route, APIRoute)
         route.app = handler  # there are no parameters to resolve, and that would cost as much as matching
+        routes.append(route)
 
     for dialect in DIALECTS:
         for path in (dialect.path, *dialect.other_paths):
@@ -111,6 +116,7 @@ def _add_apis(app: FastAPI, handler: CallHandler) -> None:
             add("POST", dialect.counter.path, f"{dialect.name}_tokens", f"{dialect.title}: count tokens")
     add("GET", "/v1/models", "models", "The recorded models")
     add("GET", "/v1/models/{model}", "model", "One model, of any name")
+    app.routes[:0] = routes  # they are tried in order
     # The same routes under their prefixes, and whatever else the proxy relays.
     app.router.default = handler
     app.add_exception_handler(405, wrong_method)
