@@ -224,6 +224,7 @@ class Trajectory(_Value, frozen=True):
     cut_short: bool = False  # its harness stopped the agent, which had not finished
     lacks: tuple[str, ...] = ()  # as `Profile.log_lacks`, where this log holds less than its agent's own
     removed: tuple[Removal, ...] = ()  # they apply to every request, whichever trajectory holds them
+    alias: str | None = None  # pins and --task take it too, unless it is another task's id
 
     @property
     def linear(self) -> bool:

@@ -24,9 +24,14 @@ class Recordings:
         for entry in library.entries:
             if entry.is_attempt:
                 self.attempts.setdefault(entry.name, {})[entry.attempt] = entry
+        self._names = {entry.alias: entry.name for entry in library.entries if entry.alias}
+
+    def attempts_at(self, instance: str) -> dict[int, Entry]:
+        """An older sweep may name the task by its alias."""
+        return self.attempts.get(self._names.get(instance, instance), {})
 
     def trajectory(self, instance: str, attempt: int) -> Trajectory:
-        return self._library.trajectory(self.attempts[instance][attempt].number)
+        return self._library.trajectory(self.attempts_at(instance)[attempt].number)
 
     def sha256(self) -> str:
         """Of what is served, whichever file it was read from."""
@@ -37,7 +42,7 @@ class Recordings:
         return digest.hexdigest()
 
     def holds(self, planned: Planned) -> bool:
-        attempts = self.attempts.get(planned.instance, {})
+        attempts = self.attempts_at(planned.instance)
         if planned.attempt is None or planned.attempt not in attempts:
             return planned.attempt is None and bool(attempts)
         return planned.source in (None, self.trajectory(planned.instance, planned.attempt).source)

@@ -14,6 +14,7 @@ class Entry(Struct, kw_only=True):
     number: int
     name: str  # the instance id, or a hash of the task's text. A sub-agent's run has its parent's
     own_name: str
+    alias: str | None  # as `Trajectory.alias`
     id: str  # the same on every replica
     attempt: int = -1
     turns: int  # main turns
@@ -56,6 +57,9 @@ class Entry(Struct, kw_only=True):
 
 def link_entries(entries: Sequence[Entry]) -> None:
     """Give each its final id, number the attempts of each task, and tie sub-agents to the run that started them."""
+    names = {entry.name for entry in entries}
+    for entry in entries:
+        entry.alias = None if entry.alias in names else entry.alias
     by_session = {entry.session: entry for entry in entries if entry.session and entry.parent_session}
     by_session |= {entry.session: entry for entry in entries if entry.session and not entry.parent_session}
     roots = [_root_of(entry, by_session) for entry in entries]

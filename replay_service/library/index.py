@@ -42,9 +42,12 @@ class Selection:
             tasks=settings.task, excluded=settings.exclude_task, pattern=settings.task_pattern, ignored=settings.ignore
         )
 
-    def admits(self, name: str) -> bool:
-        wanted = not self.tasks or any(name == glob or fnmatchcase(name, glob) for glob in self.tasks)
-        return wanted and not any(name == glob or fnmatchcase(name, glob) for glob in self.excluded)
+    def admits(self, entry: Entry) -> bool:
+        def is_among(globs: Sequence[str]) -> bool:
+            names = filter(None, (entry.name, entry.alias))
+            return any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
+
+        return (not self.tasks or is_among(self.tasks)) and not is_among(self.excluded)
 
 
 class Scope(NamedTuple):
@@ -78,8 +81,8 @@ class Library:
                 self._add(trajectory)
             self.cues.sort()
             link_entries(self.all)
-            self.entries = [entry for entry in self.all if entry.is_unowned or selection.admits(entry.name)]
-            if not any(selection.admits(entry.name) for entry in self.entries):
+            self.entries = [entry for entry in self.all if entry.is_unowned or selection.admits(entry)]
+            if not any(map(selection.admits, self.entries)):
                 raise UserError(f"nothing to serve: --task and --exclude-task leave none of {len(self.all)} recordings")
         except BaseException:
             self.close()
@@ -89,6 +92,8 @@ class Library:
         self._by_name: defaultdict[str, list[int]] = defaultdict(list)
         for entry in self.entries:
             self._by_name[entry.name].append(entry.number)
+            if entry.alias and not entry.is_sub_agent:
+                self._by_key[entry.alias].append(entry.number)
 
     def __enter__(self) -> Self:
         return self
@@ -165,6 +170,7 @@ class Library:
             number=len(self.all),
             name=keys[0],
             own_name=keys[0],
+            alias=header.alias,
             id=hash_key(f"{keys[0]}\n{first_reply}\n{turns}"),
             attempt=-1 if header.attempt is None else header.attempt,
             turns=turns,

@@ -251,7 +251,8 @@ class Differences:
             return None
         if self._joined(recorded, True, with_attachments) == self._joined(sent, False, with_attachments):
             return None
-        return "\n".join(self._shown(m, True) for m in recorded), "\n".join(self._shown(m) for m in sent)
+        before, after = [self._shown(m, True) for m in recorded], [self._shown(m) for m in sent]
+        return "\n".join(filter(None, before)), "\n".join(filter(None, after))
 
     def _joined(self, messages: Sequence[Message], recorded: bool = False, with_attachments: bool = False) -> str:
         """A log does not tell where one message ended, nor what white space joined them."""

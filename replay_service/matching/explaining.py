@@ -4,6 +4,7 @@ import difflib
 import heapq
 import threading
 from array import array
+from itertools import pairwise
 
 from replay_service.identity import USER, History
 from replay_service.library.cues import Cue
@@ -61,8 +62,9 @@ class Explainer:
 
 
 def _words_in(history: History) -> list[int]:
-    """A fixed sample of the words in its first user messages, as hashes."""
+    """A fixed sample of the words and pairs of words in its first user messages, as hashes."""
     text = " ".join(
         message.text[:_COMPARED_CHARACTERS] for message in history.messages(range(len(history.roles))[:12], USER)
     )
-    return heapq.nsmallest(_WORDS_KEPT, set(map(hash, text.replace('"', " ").split())))
+    words = text.replace('"', " ").split()
+    return heapq.nsmallest(_WORDS_KEPT, {*map(hash, words), *map(hash, pairwise(words))})

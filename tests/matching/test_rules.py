@@ -1,5 +1,7 @@
 """Each rule and each tie-breaker, on requests as the proxy records them."""
 
+from itertools import permutations
+
 import httpx
 import pytest
 from msgspec.structs import replace
@@ -230,12 +232,19 @@ class TestTies:
         other = replace(other, turns=(other.turns[0], replace(other.turns[1], inputs=(result("c", "fine"),))))
         assert seen(serve(one, other).chat(after("fine", start=[user("# Task: t-1\nMend")]))) == "Mend: hit (output)"
 
-    def test_the_likest_last_user_message(self, proxied):
-        start, wish = [TASK, Message("assistant", "How?")], "Please ship it to my home address as soon as you"
-        server = proxied(
-            call([TASK], "How?"), call([*start, user(f"{wish} can")], "shipped"), call([*start, user("No")], "no")
-        )
-        assert seen(server.chat([*start, user(f"{wish} may")])) == "shipped: diverged"
+    def test_the_likest_last_user_message(self, serve):
+        wish = "Please ship it to my home address as soon as you"
+        endings = [(f"{wish} can", "shipped"), ("No", "no")]
+        server = serve(*(trajectory(TASK, turn("How?"), user(prompt), turn(reply)) for prompt, reply in endings))
+        assert seen(server.chat([TASK, Message("assistant", "How?"), user(f"{wish} may")])) == "shipped: diverged"
+
+    def test_a_word_in_common_is_no_likeness(self, serve):
+        def run(output, prompt, ending):
+            return trajectory(TASK, LS, result("c", output), turn("How?"), user(prompt), turn(ending))
+
+        server = serve(run("x", "By sea", "right"), run("y", "Ship it home", "wrong"))
+        sent = [*after("x"), Message("assistant", "How?"), user("Cancel it")]
+        assert seen(server.chat(sent)) == "right: diverged"
 
     def test_as_many_user_messages(self, serve):
         one, two = ([TASK, turn("ls"), *map(user, texts), turn(str(len(texts)))] for texts in (["a"], ["a", "b"]))
@@ -392,3 +401,16 @@ def test_a_call_reads_as_little_among_many_attempts_as_among_few(serve, monkeypa
         return len(reads)
 
     assert reads_among(80) == reads_among(8)
+
+
+def test_the_nearest_task_is_found_among_tasks_that_use_the_same_words(serve):
+    orders = [" ".join(order) for order in permutations(["copy", "sort", "merge", "print"])]
+    server = serve(*(trajectory(user(text), turn("ok"), instance_id=f"t{n}") for n, text in enumerate(orders)))
+    assert "Nearest recording: 't7'" in server.chat([user(f"{orders[7]} now")]).json()["error"]["message"]
+
+
+def test_a_message_that_is_all_injected_is_not_shown_as_the_difference(serve):
+    server = serve(trajectory(user("Mend it."), turn("ok"), instance_id="t", agent="claude-code"), strict=True)
+    sent = [user("<system-reminder>Be brief.</system-reminder>"), user("Mend it all.")]
+    message = server.chat(sent, "/instances/t/chat/completions").json()["error"]["message"]
+    assert message.endswith("recorded: 'Mend it.'\n  request:  'Mend it all.'")

@@ -76,9 +76,9 @@ def _recorded(recordings: Recordings) -> Subjects:
 def _swept(folder: SweepFolder, trial: Trial, recordings: Recordings | None) -> tuple[Subject, dict[str, Any]]:
     subject = msgspec.convert(trial, Subject, from_attributes=True)
     trajectory = None
-    if recordings and (trial.attempt is not None or len(recordings.attempts[trial.instance]) == 1):
+    if recordings and (trial.attempt is not None or len(recordings.attempts_at(trial.instance)) == 1):
         trajectory = recordings.trajectory(
-            trial.instance, min(recordings.attempts[trial.instance]) if trial.attempt is None else trial.attempt
+            trial.instance, min(recordings.attempts_at(trial.instance)) if trial.attempt is None else trial.attempt
         )
     directory, log = (path and str(folder.path / path) for path in (trial.directory, trial.log))
     calls = [] if trial.calls_shared else trial.calls
