@@ -1,49 +1,71 @@
-/* Keeps N Chat Completions calls under way against 127.0.0.1, and prints how late their tokens came.
+/* Keeps N calls under way against 127.0.0.1, checks their text, and prints how late their tokens came.
  * It is C so that one core of it outruns one core of any server under test.
  *
- *   load PORT REQUESTS CONNECTIONS SECONDS GAP_MS [HANG_UP_PERCENT]
+ *   load [-a chat|responses|messages] [-1] [-s] [-h PERCENT] PORT REQUESTS CONNECTIONS SECONDS GAP_MS
  *
- * REQUESTS has one body a line. REQUESTS.sums, if present, has the checksum of each reply's text.
- * Token i is the i-th non-empty "content" string, and is due i * GAP_MS after the request's last write began.
+ *   -a  the API of the requests; only chat may be asked without "stream"
+ *   -1  ask no request twice: stop early if they run out. With GAP_MS 0 there is then no ramp
+ *   -s  give each call a session id of its own
+ *   -h  hang up on this share of calls, at a random token
+ *
+ * REQUESTS has one body a line, and REQUESTS.texts the text of each reply, with tabs between them where several are
+ * right. Each token is compared as it comes, so a reply that is cut short by a hang-up or by the end is checked too.
+ * Token i is the i-th piece of text, and is due i * GAP_MS after the request's last write began.
  */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
 
 #define RAMP_MS 2000.0 /* connections open over this time, which is not measured */
+#define SILENCE_MS 5000.0 /* a call that has had nothing for this long at the end is starved */
 #define SLOTS_PER_MS 20
 #define SLOTS (60000 * SLOTS_PER_MS)
 #define WIRE_BYTES (1 << 17)
 
 struct histogram { long total, slot[SLOTS]; };
-struct request { char *wire; int length; uint32_t sum; };
+struct span { char *start, *end; };
+struct request { struct span body, texts; };
+struct api { const char *name, *route, *event, *field; }; /* text is in `field` of each line that holds `event` */
 enum stage { HEAD, CHUNK_SIZE, CHUNK, LAST_LINE, PLAIN };
 
-struct client {
-    int socket, sent, waits_to_write, held, line_length;
-    const struct request *request;
-    enum stage stage;
-    long remaining, token, leave_after, measured;
-    uint32_t sum;
-    double asked, lateness;
-    char *wire, *line; /* bytes not yet parsed; the body's unfinished line */
+static const struct api APIS[] = {
+    {"chat", "/v1/chat/completions", "", "\"content\":"},
+    {"responses", "/v1/responses", "\"response.output_text.delta\"", "\"delta\":"},
+    {"messages", "/v1/messages", "\"text_delta\"", "\"text\":"},
 };
 
+struct client {
+    int socket, sent, waits_to_write, held, line_length, head_length, is_wrong;
+    const struct request *request;
+    const char *expected; /* a right text, of which `matched` bytes have come */
+    enum stage stage;
+    long remaining, token, leave_after, measured, matched;
+    double asked, heard, lateness;
+    char head[256], *wire, *line; /* the request's head; bytes not yet parsed; the body's unfinished line */
+};
+
+static const struct api *api = APIS;
 static struct histogram all_tokens, first_tokens;
 static struct request *requests;
-static int request_count, has_sums, hang_up_percent, events;
-static long turn, replies, failures, wrong, hang_ups;
+static int request_count, once, with_sessions, ran_out, hang_up_percent, under_way, events;
+static long turn, replies, whole, failures, wrong, early, hang_ups;
 static double gap_ms, counting_from, earliest, latest;
 static struct sockaddr_in server;
+
+static void die(const char *problem, const char *subject) {
+    fprintf(stderr, "load: %s%s\n", problem, subject);
+    exit(2);
+}
 
 static double clock_ms(void) {
     struct timespec now;
@@ -63,26 +85,42 @@ static double percentile(const struct histogram *h, int percent) {
     return h->total ? (double)index / SLOTS_PER_MS : -1;
 }
 
-static void drop(struct client *c, long *counter) {
-    ++*counter;
+static void retire(struct client *c) {
     close(c->socket);
     c->socket = -1;
+    under_way--;
+}
+
+static void drop(struct client *c, long *counter) {
+    ++*counter;
+    retire(c);
 }
 
 static void write_request(struct client *c) {
-    c->asked = clock_ms();
-    ssize_t done = send(c->socket, c->request->wire + c->sent, c->request->length - c->sent, MSG_NOSIGNAL);
+    struct span body = c->request->body;
+    int of_head = c->sent < c->head_length ? c->sent : c->head_length;
+    char *rest = body.start + c->sent - of_head;
+    struct iovec parts[] = {{c->head + of_head, c->head_length - of_head}, {rest, body.end - rest}};
+    c->heard = c->asked = clock_ms();
+    ssize_t done = sendmsg(c->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL);
     if (done < 0 && errno != EAGAIN) return drop(c, &failures);
     c->sent += done > 0 ? done : 0;
-    if (c->waits_to_write == (c->sent < c->request->length)) return;
+    if (c->waits_to_write == (c->sent < c->head_length + (body.end - body.start))) return;
     c->waits_to_write = !c->waits_to_write;
     epoll_ctl(events, EPOLL_CTL_MOD, c->socket, &(struct epoll_event){EPOLLIN | c->waits_to_write * EPOLLOUT, {c}});
 }
 
 static void ask(struct client *c) {
+    if (once && turn == request_count) return ran_out = 1, retire(c);
+    char session[64] = "";
+    if (with_sessions) sprintf(session, "x-session-id: session-%ld\r\n", turn);
     c->request = requests + turn++ % request_count;
+    c->head_length = sprintf(c->head, "POST %s HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+                             "%scontent-length: %td\r\n\r\n",
+                             api->route, session, c->request->body.end - c->request->body.start);
+    c->expected = c->request->texts.start;
     c->stage = HEAD;
-    c->sent = c->held = c->line_length = c->token = c->sum = 0;
+    c->sent = c->held = c->line_length = c->token = c->matched = c->is_wrong = 0;
     c->leave_after = rand() % 100 < hang_up_percent ? 1 + rand() % 50 : 0;
     write_request(c);
 }
@@ -91,23 +129,43 @@ static void dial(struct client *c) {
     int on = 1;
     c->socket = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
     c->waits_to_write = 0;
+    under_way++;
     setsockopt(c->socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     if (connect(c->socket, (void *)&server, sizeof server) < 0 && errno != EINPROGRESS) return drop(c, &failures);
     epoll_ctl(events, EPOLL_CTL_ADD, c->socket, &(struct epoll_event){EPOLLIN, {c}});
     ask(c);
 }
 
+/* Counts the reply as wrong unless some right text goes on with `piece`, or ends here if that is empty. */
+static void check(struct client *c, const char *piece, long length) {
+    if (c->is_wrong) return;
+    for (const char *text = c->expected, *end; text < c->request->texts.end; text = end + 1) {
+        const char *next = text + c->matched;
+        int fits = next + length <= c->request->texts.end;
+        fits = fits && (text == c->expected || !memcmp(text, c->expected, c->matched));
+        if (fits && (length ? !memcmp(next, piece, length) : *next == '\t' || *next == '\n')) {
+            c->expected = text;
+            c->matched += length;
+            return;
+        }
+        end = strpbrk(text, "\t\n");
+    }
+    c->is_wrong = 1;
+    wrong++;
+}
+
 /* The workload's text needs no escapes, so a string ends at the next quote. */
 static void read_line(struct client *c, double now) {
     c->line[c->line_length] = 0;
     c->line_length = 0;
-    char *text = strstr(c->line, "\"content\":");
+    char *text = strstr(c->line, api->event) ? strstr(c->line, api->field) : NULL;
     if (!text) return;
-    text += strlen("\"content\":");
+    text += strlen(api->field);
     text += *text == ' ';
     if (*text++ != '"' || *text == '"') return;
-    for (; *text && *text != '"'; text++) c->sum = c->sum * 31 + (unsigned char)*text;
+    check(c, text, strcspn(text, "\""));
     double late = now - (c->asked + c->token * gap_ms);
+    early += late < 0;
     if (late < earliest) earliest = late;
     if (now >= counting_from) {
         note(&all_tokens, late);
@@ -122,7 +180,7 @@ static void read_line(struct client *c, double now) {
 static void read_body(struct client *c, const char *data, long length, double now) {
     for (const char *end = data + length, *stop; data < end; data = stop + 1) {
         if (!(stop = memchr(data, '\n', end - data))) stop = end;
-        if (c->line_length + (stop - data) >= WIRE_BYTES) exit((fputs("a line is too long\n", stderr), 1));
+        if (c->line_length + (stop - data) >= WIRE_BYTES) die("a line is too long", "");
         memcpy(c->line + c->line_length, data, stop - data);
         c->line_length += stop - data;
         if (stop < end) read_line(c, now);
@@ -164,13 +222,14 @@ static int parse(struct client *c, double now) {
 static void on_readable(struct client *c) {
     ssize_t got = recv(c->socket, c->wire + c->held, WIRE_BYTES - c->held, 0);
     if (got < 0 && errno == EAGAIN) return;
-    double now = clock_ms();
+    double now = c->heard = clock_ms();
     c->held += got;
     int state = got > 0 ? parse(c, now) : -1;
     if (state < 0) {
         drop(c, &failures);
     } else if (state > 0) {
-        wrong += c->token == 0 || (has_sums && c->sum != c->request->sum);
+        check(c, "", 0);
+        whole++;
         replies += now >= counting_from;
         ask(c);
     } else if (c->leave_after && c->token >= c->leave_after) {
@@ -179,36 +238,59 @@ static void on_readable(struct client *c) {
     }
 }
 
+static struct span mapped(const char *path) {
+    int file = open(path, O_RDONLY);
+    off_t size = lseek(file, 0, SEEK_END);
+    char *start = size > 0 ? mmap(NULL, size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file, 0) : MAP_FAILED;
+    if (start == MAP_FAILED) die("cannot read ", path);
+    return (struct span){start, start + size};
+}
+
+static struct span take_line(struct span *file) {
+    struct span line = {file->start, memchr(file->start, '\n', file->end - file->start)};
+    if (!line.end) die("a whole line is missing from the requests or their texts", "");
+    file->start = line.end + 1;
+    return line;
+}
+
 static void read_requests(const char *path) {
-    char *body = NULL, sums_path[4096];
-    size_t room = 0;
-    snprintf(sums_path, sizeof sums_path, "%s.sums", path);
-    FILE *bodies = fopen(path, "r"), *sums = fopen(sums_path, "r");
-    has_sums = sums != NULL;
-    for (ssize_t length; bodies && (length = getline(&body, &room, bodies)) > 0; request_count++) {
-        struct request *added = (requests = reallocarray(requests, request_count + 1, sizeof *added)) + request_count;
-        added->length = asprintf(&added->wire, "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
-                                 "content-length: %zd\r\ncontent-type: application/json\r\n\r\n%s", length, body);
-        if (sums && fscanf(sums, "%u", &added->sum) != 1) exit((fprintf(stderr, "%s is short\n", sums_path), 1));
+    char texts_path[4096];
+    snprintf(texts_path, sizeof texts_path, "%s.texts", path);
+    for (struct span bodies = mapped(path), texts = mapped(texts_path); bodies.start < bodies.end; request_count++) {
+        requests = reallocarray(requests, request_count + 1, sizeof *requests);
+        requests[request_count] = (struct request){take_line(&bodies), take_line(&texts)};
     }
-    if (!request_count) exit((fprintf(stderr, "no request in %s\n", path), 1));
+}
+
+static void read_options(int argc, char **argv) {
+    for (int option; (option = getopt(argc, argv, "a:1sh:")) != -1;) {
+        if (option == '?') exit(2);
+        once |= option == '1';
+        with_sessions |= option == 's';
+        if (option == 'h') hang_up_percent = atoi(optarg);
+        while (option == 'a' && strcmp(api->name, optarg))
+            if (++api == APIS + sizeof APIS / sizeof *APIS) die("no such API: ", optarg);
+    }
+    if (argc - optind != 5) die("expected [OPTIONS] PORT REQUESTS CONNECTIONS SECONDS GAP_MS", "");
 }
 
 int main(int argc, char **argv) {
-    if (argc < 6) return fputs("load PORT REQUESTS CONNECTIONS SECONDS GAP_MS [HANG_UP_PERCENT]\n", stderr), 2;
-    server = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(atoi(argv[1]))};
+    read_options(argc, argv);
+    argv += optind;
+    server = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(atoi(argv[0]))};
     server.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    read_requests(argv[2]);
-    int wanted = atoi(argv[3]), dialled = 0;
-    double seconds = atof(argv[4]);
-    gap_ms = atof(argv[5]);
-    hang_up_percent = argc > 6 ? atoi(argv[6]) : 0;
+    read_requests(argv[1]);
+    int wanted = atoi(argv[2]), dialled = 0;
+    gap_ms = atof(argv[4]);
     struct client *clients = calloc(wanted, sizeof *clients);
     struct epoll_event ready[512];
     events = epoll_create1(0);
-    counting_from = clock_ms() + RAMP_MS;
-    while (clock_ms() < counting_from + seconds * 1000) {
-        for (; dialled < wanted && clock_ms() >= counting_from - RAMP_MS * (wanted - dialled) / wanted; dialled++) {
+    double ramp_ms = once && !gap_ms ? 0 : RAMP_MS;
+    counting_from = clock_ms() + ramp_ms;
+    double now, end = counting_from + atof(argv[3]) * 1000;
+    /* Out of requests, a paced load ends at once, since fewer streams would flatter it. An unpaced one is awaited. */
+    while ((now = clock_ms()) < end && !(ran_out && (gap_ms || !under_way))) {
+        for (; dialled < wanted && clock_ms() >= counting_from - ramp_ms * (wanted - dialled) / wanted; dialled++) {
             clients[dialled].wire = malloc(WIRE_BYTES);
             clients[dialled].line = malloc(WIRE_BYTES);
             dial(clients + dialled);
@@ -219,15 +301,17 @@ int main(int argc, char **argv) {
             if (c->socket >= 0 && ready[index].events != EPOLLOUT) on_readable(c);
         }
     }
-    double best = 1e9, worst = 0;
+    if (now <= counting_from) die("the requests ran out before the ramp ended", "");
+    double best = 1e9, worst = 0, seconds = (now - counting_from) / 1000;
     int starved = 0;
     for (struct client *c = clients; c < clients + wanted; c++) {
-        starved += !c->measured;
+        starved += c->socket >= 0 && (!c->measured || now - c->heard > SILENCE_MS);
         if (c->measured && c->lateness / c->measured < best) best = c->lateness / c->measured;
         if (c->measured && c->lateness / c->measured > worst) worst = c->lateness / c->measured;
     }
     printf("{\"tokens_per_s\": %.0f, \"replies_per_s\": %.0f, \"errors\": %ld, \"wrong\": %ld, \"hang_ups\": %ld, ",
            all_tokens.total / seconds, replies / seconds, failures, wrong, hang_ups);
+    printf("\"seconds\": %.2f, \"asked\": %ld, \"whole\": %ld, \"early\": %ld, ", seconds, turn, whole, early);
     printf("\"late_p50_ms\": %.2f, \"late_p99_ms\": %.2f, \"late_max_ms\": %.2f, \"early_ms\": %.2f, ",
            percentile(&all_tokens, 50), percentile(&all_tokens, 99), latest, 0.0 - earliest);
     printf("\"first_p50_ms\": %.2f, \"first_p99_ms\": %.2f, \"starved\": %d, ",

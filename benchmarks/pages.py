@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import httpx
-from rig import PACED, SERVICE, Rig, result_of, started
-from scenarios import BACKGROUND_STREAMS, SECONDS, repeated
-from workload import words
+from prose import words
+from rig import BACKGROUND_STREAMS, Rig
+from servers import PACED, service, started
 
 TASKS = 5000
 LONG_RUN_TURNS = 430
@@ -22,7 +22,7 @@ Address = Callable[[str, int], str]  # given the long run's id, and how many pag
 
 def pages(rig: Rig) -> Iterator[dict]:
     """Pages that were not opened before, beside streams that must stay on time. The first also compiles templates."""
-    command = [*SERVICE, "serve", rig.workload() / "store.jsonl", _write_logs(rig.scratch / "pages.jsonl"), *PACED]
+    command = service("serve", *rig.workloads.hot.logs, _write_logs(rig.scratch / "pages.jsonl"), *PACED)
     cases: dict[str, Address | None] = {
         "no page": None,
         "the list of tasks": lambda _, n: f"/?start={500 + 50 * n}",
@@ -31,10 +31,10 @@ def pages(rig: Rig) -> Iterator[dict]:
         "100,000 characters": lambda run, n: f"/recording-text?id={run}&block=0&start={1000 * n}",
     }
     with started(command) as server:
-        listing = httpx.get(f"http://127.0.0.1:{server.port}/?q=long-run", trust_env=False, timeout=60).text
+        listing = httpx.get(f"{server.url}/?q=long-run", trust_env=False, timeout=60).text
     [run] = re.findall(r"recording\?id=(\w+)", listing)  # ids are the same in every process
     for case, address in cases.items():
-        yield {"case": case, **repeated(lambda a=address: _beside_streams(rig, command, run, a))}
+        yield {"case": case, **rig.repeated(lambda a=address: _beside_streams(rig, command, run, a))}
 
 
 def _write_logs(path: Path) -> Path:
@@ -54,11 +54,11 @@ def _write_logs(path: Path) -> Path:
 
 def _beside_streams(rig: Rig, command: list[object], run: str, address: Address | None) -> dict:
     with started(command) as server, httpx.Client(trust_env=False, timeout=60) as client:
-        load, waits = rig.start_load(server, BACKGROUND_STREAMS, SECONDS + 1), []
+        load, waits = rig.start_load(server, rig.workloads.hot, BACKGROUND_STREAMS, rig.seconds + 1), []
         time.sleep(2)
-        end = time.monotonic() + SECONDS
+        end = time.monotonic() + rig.seconds
         while address and (begun := time.monotonic()) < end:
-            client.get(f"http://127.0.0.1:{server.port}{address(run, len(waits))}").raise_for_status()
+            client.get(f"{server.url}{address(run, len(waits))}").raise_for_status()
             waits.append((time.monotonic() - begun) * 1000)
             time.sleep(max(0, begun + 1 / PAGES_A_SECOND - time.monotonic()))
-        return {"page_ms": round(statistics.median(waits or [0]), 1), **result_of(load)}
+        return {"page_ms": round(statistics.median(waits or [0]), 1), **rig.result_of(load)}

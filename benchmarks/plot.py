@@ -2,6 +2,7 @@
 
 import math
 from itertools import groupby
+from operator import itemgetter
 
 _COLOURS = {"replay-service": "#0b62c4", "benchmaker": "#c4500b", "aimock": "#7a7a7a"}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 690, 40, 320
@@ -28,12 +29,12 @@ def lateness_plot(rows: list[dict], gap_ms: int) -> str:
     shapes.append(text(_LEFT + 6, y(gap_ms) - 5, "one token gap", "start"))
     shapes += [text(x(streams), _BOTTOM + 18, f"{streams:,}") for streams in range(0, most + 1, 500)]
     shapes.append(text((_LEFT + _RIGHT) / 2, _BOTTOM + 40, "concurrent streams"))
-    by_server = groupby(sorted(rows, key=lambda row: (row["server"], row["streams"])), lambda row: row["server"])
-    for place, (name, series) in enumerate(by_server):
+    ordered = sorted(rows, key=itemgetter("server", "streams"))
+    for place, ((name, workload), series) in enumerate(groupby(ordered, itemgetter("server", "workload"))):
         points, colour = [(x(row["streams"]), y(row["late_p99_ms"])) for row in series], _COLOURS[name]
         line = " ".join(f"{left},{top}" for left, top in points)
         shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
         shapes += [f'<circle cx="{left}" cy="{top}" r="3" fill="{colour}"/>' for left, top in points]
-        shapes.append(text(_RIGHT, _TOP + 20 + 18 * place, name, "end", colour))
+        shapes.append(text(_RIGHT, _TOP + 20 + 18 * place, f"{name}, {workload} workload", "end", colour))
     opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 370" font-family="sans-serif" font-size="13">'
     return "\n".join([opening, '<rect width="720" height="370" fill="#fff"/>', *shapes, "</svg>\n"])

@@ -1,22 +1,14 @@
-"""Writes a synthetic benchmaker store, and the requests of its first tasks: `workload.py FOLDER TASKS`."""
+"""The hot workload: a benchmaker store, and 600 requests that a load repeats. Run as `hot.py FOLDER TASKS`."""
 
 import json
 import random
 import sys
 from pathlib import Path
 
+from prose import words
+
 TURNS = 30
 PLAYED_TASKS = 20
-# Each is one gpt2 token, with or without a leading space.
-_WORDS = (
-    "read open close write print build clean start stop count index table field order group level point state "
-    "event model block frame stack queue cache token batch match parse split join sort find keep drop send wait"
-)
-VOCABULARY = _WORDS.split()
-
-
-def words(draws: random.Random, count: int) -> str:
-    return " ".join(draws.choices(VOCABULARY, k=count))
 
 
 def store_row(name: str, replies: list[str]) -> dict:
