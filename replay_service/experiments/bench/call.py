@@ -1,8 +1,10 @@
 """One timed, streamed call."""
 
+import errno
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Literal
 
 import aiohttp
 from msgspec import Struct
@@ -10,18 +12,29 @@ from msgspec import Struct
 from replay_service.dialects import chat
 from replay_service.dialects.base import InvalidRequest, json_arguments
 from replay_service.dialects.sse import EventReader
+from replay_service.experiments.bench.connections import Connections, Received
 from replay_service.trajectory import Turn
 
 _SERVER_TIME = re.compile(r";\s*dur=(\d+(?:\.\d+)?)")
+_BUSY_STATUSES = (429, 503, 529)
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)  # on our side
+_DETAIL_LENGTH = 300
+
+FromLoad = Literal["yes", "no", "maybe"]  # whether too many calls at once are the cause of an error
 
 
 class Sample(Struct, kw_only=True):
     instance: str
+    attempt: int = 0
     turn: int
     started: float  # Unix time
     request_bytes: int
     expected_prefix_tokens: int | None = None
+    prefix_is_estimate: bool = False
+    resent: bool = False  # the server had closed the connection of the first try, which is not timed
     error: str | None = None
+    error_detail: str | None = None  # the start of the server's answer
+    error_from_load: FromLoad | None = None
     first_token_ms: float | None = None
     inter_token_ms: list[float] = []
     end_to_end_ms: float | None = None
@@ -31,39 +44,51 @@ class Sample(Struct, kw_only=True):
     completion_tokens: int | None = None
     as_recorded: bool = False
 
+    def fail(self, error: str, from_load: FromLoad) -> None:
+        self.error, self.error_from_load = error, from_load
+
 
 async def call(
-    client: aiohttp.ClientSession,
-    url: str,
-    headers: Mapping[str, str],
-    body: bytes,
-    recorded: Turn,
-    sample: Sample,
-    now: Callable[[], float],
+    connections: Connections, url: str, headers: Mapping[str, str], body: bytes, recorded: Turn, sample: Sample
 ) -> None:
     """Fills `sample` in. The stream is parsed only after its end, to keep that out of the times."""
-    start = now()
     try:
-        async with client.post(url, data=body, headers=headers, allow_redirects=False) as response:
-            chunks = [(now(), chunk) async for chunk in response.content.iter_any()]
+        received = await connections.post(url, headers, body)
     except TimeoutError:
-        sample.error = "timed out"
+        sample.fail("timed out", from_load="maybe")
         return
     except aiohttp.ClientError as error:
-        sample.error = f"{type(error).__name__}: {getattr(error, 'strerror', None) or 'the connection failed'}"
+        cause = getattr(error, "strerror", None) or "the connection failed"
+        ours = getattr(error, "errno", None) in _OUT_OF_SOCKETS
+        sample.fail(f"{type(error).__name__}: {cause}", from_load="no" if ours else "maybe")
         return
-    if response.status != 200:
-        sample.error = f"HTTP {response.status}"
+    sample.resent = received.resent
+    if received.status != 200:
+        sample.fail(f"HTTP {received.status}", _from_load(received.status))
+        sample.error_detail = _detail(received, headers.get("authorization", "").removeprefix("Bearer "))
         return
-    if times := _SERVER_TIME.findall(response.headers.get("server-timing", "")):
+    if times := _SERVER_TIME.findall(received.headers.get("server-timing", "")):
         sample.server_ms = max(map(float, times))
     try:
-        read_stream([(arrival - start, chunk) for arrival, chunk in chunks], recorded, sample)
+        read_stream(received.chunks, recorded, sample)
     except (InvalidRequest, ValueError, LookupError, TypeError, AttributeError):
-        sample.error = "not a Chat Completions stream"
+        sample.fail("not a Chat Completions stream", from_load="maybe")
     # A real model answers as it likes, but a replay service must give the recording.
-    if "x-replay-outcome" in response.headers and not (sample.as_recorded or sample.error):
-        sample.error = f"not the recorded reply ({response.headers['x-replay-outcome'][:20]})"
+    if "x-replay-outcome" in received.headers and not (sample.as_recorded or sample.error):
+        sample.fail(f"not the recorded reply ({received.headers['x-replay-outcome'][:20]})", from_load="no")
+
+
+def _from_load(status: int) -> FromLoad:
+    if status in _BUSY_STATUSES:
+        return "yes"
+    return "maybe" if status >= 500 or status == 408 else "no"
+
+
+def _detail(received: Received, key: str) -> str | None:
+    if received.status in (401, 403):  # such an answer may quote a part of the key
+        return None
+    text = b"".join(chunk for _, chunk in received.chunks).decode(errors="replace")
+    return " ".join((text.replace(key, "[key]") if key else text).split())[:_DETAIL_LENGTH] or None
 
 
 def read_stream(chunks: Sequence[tuple[float, bytes]], recorded: Turn, sample: Sample) -> None:
@@ -77,7 +102,7 @@ def read_stream(chunks: Sequence[tuple[float, bytes]], recorded: Turn, sample: S
     body = chat.assemble(events)
     reply = chat.read_reply(body) if body else None
     if reply is None:
-        sample.error = "the stream did not finish"
+        sample.fail("the stream did not finish", from_load="maybe")
         return
     sample.first_token_ms = round(arrivals[0], 3) if arrivals else None
     sample.inter_token_ms = [round(later - earlier, 3) for earlier, later in pairwise(arrivals)]

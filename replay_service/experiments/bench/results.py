@@ -11,7 +11,7 @@ from replay_service.experiments.statistics import percentile
 
 FORMAT = "replay-service-bench"
 VERSION = 1
-PhaseKind = Literal["warm-up", "run", "step"]
+PhaseKind = Literal["warm-up", "run", "step", "check"]  # a check looks for the cause of a step's errors
 
 _BUSY_SHARE = 0.85
 _LATE_LOOP_MS = 25.0
@@ -43,6 +43,7 @@ class Phase(Struct, kw_only=True):
     times: Times
     errors: dict[str, int]
     over_limit: str | None = None  # why a capacity step is not good
+    unexplained: str | None = None  # why its errors cannot be put down to the load
     samples: list[Sample]
 
 
@@ -50,6 +51,7 @@ class PrefixCache(Struct):
     calls: int
     expected_tokens: int
     reported_tokens: int
+    estimate: bool  # we lack the chat template, or the server counts prompts differently
 
 
 class Results(Struct, kw_only=True):
@@ -58,8 +60,13 @@ class Results(Struct, kw_only=True):
     pooled: dict[str, Times]  # "all", "short" and "long" histories, over the runs or the last good step
     as_recorded: int
     prefix_cache: PrefixCache | None
-    capacity: int | None  # the sessions of the last good step
+    capacity: int | None  # the sessions of the last good step, unless errors from another cause ended the search
     phases: list[Phase]
+
+    @property
+    def failed(self) -> bool:
+        errors = any(phase.errors for phase in self.phases if phase.kind == "run")
+        return errors or self.capacity == 0 or any(phase.unexplained for phase in self.phases)
 
 
 def is_saturated(cpu: float, lag_ms: float) -> bool:
@@ -90,17 +97,25 @@ def results_of(phases: list[Phase], long_history_bytes: int) -> Results:
         "short": times_of(sample for sample in samples if sample.request_bytes < long_history_bytes),
         "long": times_of(sample for sample in samples if sample.request_bytes >= long_history_bytes),
     }
-    pairs = [
-        (sample.expected_prefix_tokens, sample.cached_tokens)
-        for sample in samples
-        if sample.expected_prefix_tokens and sample.cached_tokens is not None
-    ]
+    found_capacity = bool(steps) and not steps[-1].unexplained
     return Results(
         pooled=pooled,
         as_recorded=sum(sample.as_recorded for sample in samples),
-        prefix_cache=PrefixCache(len(pairs), *map(sum, zip(*pairs, strict=True))) if pairs else None,
-        capacity=(good_step[0].sessions if good_step else 0) if steps else None,
+        prefix_cache=_prefix_cache(samples),
+        capacity=(good_step[0].sessions if good_step else 0) if found_capacity else None,
         phases=phases,
+    )
+
+
+def _prefix_cache(samples: Iterable[Sample]) -> PrefixCache | None:
+    counted = [sample for sample in samples if sample.expected_prefix_tokens and sample.cached_tokens is not None]
+    if not counted:
+        return None
+    return PrefixCache(
+        calls=len(counted),
+        expected_tokens=sum(sample.expected_prefix_tokens or 0 for sample in counted),
+        reported_tokens=sum(sample.cached_tokens or 0 for sample in counted),
+        estimate=any(sample.prefix_is_estimate for sample in counted),
     )
 
 

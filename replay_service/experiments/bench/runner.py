@@ -4,17 +4,17 @@ import asyncio
 import random
 import re
 import time
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from urllib.parse import quote, urlsplit
 
-import aiohttp
-
+from replay_service import jsontext
 from replay_service.errors import UserError
 from replay_service.experiments.bench.call import Sample, call
+from replay_service.experiments.bench.connections import connections
 from replay_service.experiments.bench.gaps import parse_gap
+from replay_service.experiments.bench.prompts import PromptCount
 from replay_service.experiments.bench.results import (
     Phase,
     PhaseKind,
@@ -24,7 +24,7 @@ from replay_service.experiments.bench.results import (
     results_of,
     times_of,
 )
-from replay_service.experiments.bench.sessions import Session
+from replay_service.experiments.bench.sessions import SALT_LENGTH, Session, new_salt
 from replay_service.experiments.statistics import percentile
 
 # Told of each phase's title and number of calls; what it returns is called after each call.
@@ -80,6 +80,8 @@ class Bench:
     ) -> None:
         self._plan, self._sessions, self._progress, self._now = plan, sessions, progress, now
         self._url, self._gap = endpoint(plan.url), parse_gap(plan.gap)
+        if not any(session.steps for session in sessions):
+            raise UserError("these logs have no turn to play")
         steps = [step for session in sessions for step in session.steps[1:]]
         if plan.gap == "recorded" and steps and all(step.recorded_gap is None for step in steps):
             raise UserError("--inter-turn-gap recorded needs times, and these logs have none")
@@ -88,8 +90,7 @@ class Bench:
 
     async def run(self) -> Results:
         plan = self._plan
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(plan.timeout)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as self._client:
+        async with connections(plan.timeout, self._now) as self._connections:
             phases = [await self._phase("warm-up", number + 1, plan.sessions) for number in range(plan.warmups)]
             if plan.capacity:
                 phases += await self._steps(plan.capacity)
@@ -98,18 +99,43 @@ class Bench:
         return results_of(phases, plan.long_history_bytes)
 
     async def _steps(self, capacity: Capacity) -> list[Phase]:
-        steps: list[Phase] = []
-        sessions = self._plan.sessions
+        phases: list[Phase] = []
+        sessions, number = self._plan.sessions, 1
         while True:
-            steps.append(await self._phase("step", len(steps) + 1, sessions))
-            steps[-1].over_limit = _over_limit(steps[-1], capacity)
-            if steps[-1].over_limit or sessions >= capacity.max_sessions:
-                return steps
-            sessions = min(sessions + (capacity.step or sessions), capacity.max_sessions)
+            step = await self._phase("step", number, sessions)
+            step.over_limit = _over_limit(step, capacity)
+            phases += [step, *await self._checks(step, number)]
+            if step.over_limit or sessions >= capacity.max_sessions:
+                return phases
+            sessions, number = min(sessions + (capacity.step or sessions), capacity.max_sessions), number + 1
 
-    async def _phase(self, kind: PhaseKind, number: int, slots: int) -> Phase:
+    async def _checks(self, step: Phase, number: int) -> list[Phase]:
+        """An error is the server's limit if the server says so, or if it comes again at this load but not alone."""
+        failed = [sample for sample in step.samples if sample.error]
+        if unrelated := next((sample for sample in failed if sample.error_from_load == "no"), None):
+            step.unexplained = f"{unrelated.error} does not come from load"
+            return []
+        doubtful = next((sample for sample in failed if sample.error_from_load == "maybe"), None)
+        if doubtful is None:
+            return []
+        if step.sessions == 1:
+            step.unexplained = f"{doubtful.error} came with only one session under way"
+            return []
+        names = doubtful.instance, doubtful.attempt
+        session = next(each for each in self._sessions if (each.instance, each.attempt) == names)
+        alone = await self._phase("check", number, 1, [session])
+        if alone.errors:
+            step.unexplained = f"{session.instance} fails alone too, with {next(iter(alone.errors))}"
+            return [alone]
+        again = await self._phase("check", number, step.sessions)
+        if not again.errors:
+            step.unexplained = f"{doubtful.error} did not come again at the same load"
+        return [alone, again]
+
+    async def _phase(self, kind: PhaseKind, number: int, slots: int, only: Sequence[Session] = ()) -> Phase:
         """A run plays every trajectory, and repeats some if there are too few. Other phases play one in each slot."""
-        played = list(islice(cycle(self._sessions), max(slots, len(self._sessions)) if kind == "run" else slots))
+        sessions = only or self._sessions
+        played = list(islice(cycle(sessions), max(slots, len(sessions)) if kind == "run" else slots))
         advance = self._progress(f"{kind} {number}, {slots} at a time", sum(len(session.steps) for session in played))
         samples: list[Sample] = []
         lags = [0.0]
@@ -138,24 +164,41 @@ class Bench:
     ) -> None:
         plan = self._plan
         for position, session in waiting:
-            draws, salt = random.Random(f"{plan.seed}/{position}"), uuid.uuid4().hex
+            draws, salt = random.Random(f"{plan.seed}/{position}"), new_salt()
             headers = {
                 "content-type": "application/json",
                 "x-replay-instance": quote(session.instance, errors="replace"),
                 "x-replay-attempt": str(session.attempt),
                 **({"authorization": f"Bearer {plan.api_key}"} if plan.api_key else {}),
             }
+            before: tuple[PromptCount, int | None] | None = None
             for turn, step in enumerate(session.steps):
                 if turn:
                     await asyncio.sleep(self._gap(draws, step.recorded_gap or 0))
-                body = step.body(plan.model or session.model or "replay", salt, plan.max_output_tokens)
-                sample = Sample(instance=session.instance, turn=turn, started=time.time(), request_bytes=len(body))
-                sample.expected_prefix_tokens = step.prefix_tokens
-                await call(self._client, self._url, headers, body, step.reply, sample, self._now)
+                body = jsontext.dumps(step.body(plan.model or session.model or "replay", salt, plan.max_output_tokens))
+                sample = Sample(
+                    instance=session.instance,
+                    attempt=session.attempt,
+                    turn=turn,
+                    started=time.time(),
+                    request_bytes=len(body),
+                )
+                if before and step.prompt:
+                    _expect_prefix(sample, step.prompt, *before)
+                await call(self._connections, self._url, headers, body, step.reply, sample)
+                before = (step.prompt, sample.prompt_tokens) if step.prompt else None
                 samples.append(sample)
                 advance()
                 if sample.error:  # an agent would not get to the next turn either
                     break
+
+
+def _expect_prefix(sample: Sample, prompt: PromptCount, before: PromptCount, servers_count: int | None) -> None:
+    """The server's count of the prompt before corrects ours, which is off if its template is not the tokenizer's."""
+    counted = servers_count or before.tokens
+    sample.expected_prefix_tokens = round(prompt.shared * counted / before.tokens)
+    differs = abs(counted - before.tokens) > SALT_LENGTH // 2  # salts differ by a few tokens
+    sample.prefix_is_estimate = differs or not (prompt.with_template and before.with_template)
 
 
 async def _measure_lag(lags: list[float]) -> None:

@@ -1,16 +1,21 @@
 """The requests that a recorded agent sent."""
 
+import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import islice, takewhile
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
-from replay_service import jsontext
-from replay_service.dialects.base import Split
 from replay_service.dialects.chat import write_message
+from replay_service.experiments.bench.prompts import PromptCount, PromptCounter
 from replay_service.library.index import Library
 from replay_service.trajectory import Message, Timing, Tool, Trajectory, Turn
+
+SALT_LENGTH = 16
+
+
+def new_salt() -> str:
+    return secrets.token_hex(SALT_LENGTH // 2)
 
 
 @dataclass(frozen=True)
@@ -19,9 +24,9 @@ class SessionTurn:
     tools: Sequence[Tool]
     reply: Turn
     recorded_gap: float | None  # before this request
-    prefix_tokens: int | None  # shared with the request before
+    prompt: PromptCount | None = None
 
-    def body(self, model: str, salt: str, max_tokens: int | None) -> bytes:
+    def body(self, model: str, salt: str, max_tokens: int | None) -> dict[str, Any]:
         """`salt` leads the prompt, so that a server's prefix cache holds nothing from an earlier session."""
         messages = [write_message(message) for message in self.messages]
         if messages[0]["role"] != "system":
@@ -34,7 +39,7 @@ class SessionTurn:
             body["tools"] = [{"type": "function", "function": function} for function in functions]
         if max_tokens:
             body["max_tokens"] = max_tokens
-        return jsontext.dumps(body)
+        return body
 
 
 @dataclass(frozen=True)
@@ -46,22 +51,21 @@ class Session:
 
 
 def sessions_of(
-    library: Library, max_trajectories: int | None, max_turns: int | None, split: Split | None
+    library: Library, max_trajectories: int | None, max_turns: int | None, counter: PromptCounter | None
 ) -> list[Session]:
     sessions = []
     for entry in islice((entry for entry in library.entries if entry.turns), max_trajectories):
         trajectory = library.trajectory(entry.number)
-        steps = _steps(trajectory, entry.name, max_turns, split)
+        steps = _steps(trajectory, entry.name, max_turns)
+        if counter:
+            salt = new_salt()
+            counts = counter.counts(step.body("", salt, None) for step in steps)
+            steps = [replace(step, prompt=count) for step, count in zip(steps, counts, strict=True)]
         sessions.append(Session(entry.name, entry.attempt, trajectory.model, steps))
     return sessions
 
 
-def _steps(trajectory: Trajectory, name: str, max_turns: int | None, split: Split | None) -> list[SessionTurn]:
-    @cache
-    def tokens_in(message: Message) -> int:
-        texts = [message.text, *(call.name + call.arguments for call in message.calls)]
-        return sum(count for text in texts for _, count in split(text)) if split else 0
-
+def _steps(trajectory: Trajectory, name: str, max_turns: int | None) -> list[SessionTurn]:
     called = dict.fromkeys(call.name for turn in trajectory.turns for call in turn.calls)
     tools: Sequence[Tool] = [{"name": tool, "parameters": {"type": "object"}} for tool in called]
     steps: list[SessionTurn] = []
@@ -69,14 +73,8 @@ def _steps(trajectory: Trajectory, name: str, max_turns: int | None, split: Spli
         if not any(message.role == "user" for message in request):  # a log without prompts
             request = [Message("user", f"# Task: {name}"), *request]
         tools = tools if turn.tools is None else turn.tools
-        before = steps[-1] if steps else None
-        shared = takewhile(
-            lambda pair: pair[0] == pair[1], zip(before.messages if before else (), request, strict=False)
-        )
-        prefix_tokens = sum(tokens_in(message) for message, _ in shared) if split else None
-        steps.append(
-            SessionTurn(request, tools, turn, _gap(before.reply.timing if before else None, turn.timing), prefix_tokens)
-        )
+        gap = _gap(steps[-1].reply.timing if steps else None, turn.timing)
+        steps.append(SessionTurn(messages=request, tools=tools, reply=turn, recorded_gap=gap))
     return steps
 
 
