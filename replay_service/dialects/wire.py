@@ -16,7 +16,7 @@ def of_events(api: str, events: Sequence[SentEvent], envelope_key: str | None, s
     envelope = {}
     if len(holders) > 1:
         candidates = {name: value for name, value in holders[0].items() if value and not isinstance(value, int | float)}
-        envelope = {name: value for name, value in candidates.items() if all(h.get(name) == value for h in holders)}
+        envelope = {name: value for name, value in candidates.items() if _is_in_all(holders, name, value)}
     runs = tuple(
         EventRun(_with_envelope(first.data, envelope_key, dict.fromkeys(envelope)), first.head, columns)
         for first, columns in _runs(events)
@@ -54,6 +54,10 @@ def replaced(value: Any, path: JsonPath, new: Any) -> Any:
     return copy
 
 
+def _is_in_all(holders: list[Json], name: str, value: Any) -> bool:
+    return holders[-1].get(name) == value and [holder.get(name) for holder in holders].count(value) == len(holders)
+
+
 def _holder(data: Any, key: str | None) -> Json | None:
     holder = data.get(key) if key and isinstance(data, dict) else data
     return holder if isinstance(holder, dict) else None
@@ -70,10 +74,28 @@ def _runs(events: Sequence[SentEvent]) -> Iterator[tuple[SentEvent, tuple[Column
         first, stop = events[start], start + 1
         paths: list[JsonPath] = []
         while stop < len(events) and (wider := _paths_to_hold(first, events[stop], paths)):
-            paths, stop = wider, stop + 1
+            paths, stop = wider, _end_of_alike(first, wider, events, stop + 1)
         rest = events[start + 1 : stop]
         yield first, tuple(Column(path, tuple([at(event.data, path) for event in rest])) for path in paths)
         start = stop
+
+
+def _end_of_alike(first: SentEvent, paths: list[JsonPath], events: Sequence[SentEvent], start: int) -> int:
+    """The position, from `start` on, of an event that differs from `first` elsewhere than at `paths`."""
+    expected = first.data
+    for path in paths:
+        expected = replaced(expected, path, None)  # our own copy, which each event's values are put into
+    slots = [(at(expected, path[:-1]), path[-1], path) for path in paths]
+    for position in range(start, len(events)):
+        data, head = events[position]
+        try:
+            for holder, name, path in slots:
+                holder[name] = at(data, path)
+        except (LookupError, TypeError):
+            return position
+        if expected != data or head != first.head:
+            return position
+    return len(events)
 
 
 def _paths_to_hold(first: SentEvent, event: SentEvent, paths: list[JsonPath]) -> list[JsonPath] | None:

@@ -23,6 +23,14 @@ _ABOUT_THE_PROMPT = re.compile(
     re.IGNORECASE,
 )
 _ABOUT_THE_REQUEST = re.compile(rf"{_ABOUT_THE_PROMPT.pattern}|invalid.(?:request|prompt|argument)", re.IGNORECASE)
+# By API, what each closing event holds. A chunk without it can be parsed later, with others, which costs far less.
+_CLOSING_SIGNS = {
+    "chat": re.compile(rb"\[DONE\]"),
+    "messages": re.compile(rb'"(?:message_stop|error)"'),
+    "responses": re.compile(rb'"(?:response\.(?:completed|incomplete|done|failed)|error)"'),
+}
+_ANY_CHUNK = re.compile(b"")
+_MOST_UNPARSED = 256  # chunks, so that a long reply holds other streams up only briefly
 _decode = msgspec.json.Decoder().decode
 
 
@@ -44,25 +52,50 @@ class ReplyReader:
         self._reader: EventReader | None = None
         self._events: list[SentEvent] = []
         self._arrivals: list[float] = []
-        self.has_ended = False  # the stream's closing event has come
+        self._unparsed: list[tuple[float, bytes]] = []  # chunks of a stream, each with its time
+        self._may_close = _CLOSING_SIGNS.get(self._api, _ANY_CHUNK).search
+        self._has_ended = False
 
     def start(self, status: int, content_type: str) -> None:
         self._status, self._content_type = status, content_type
         self._reader = EventReader() if "event-stream" in content_type and status == 200 else None
 
-    def feed(self, chunk: bytes) -> None:
+    def feed(self, chunk: bytes) -> bool:
+        """Whether the stream's closing event has come."""
         self._room -= len(chunk)
         if self._room < 0:
-            self._chunks, self._events = [], []
+            self._chunks, self._events, self._unparsed = [], [], []
         elif self._reader is None:
             self._chunks.append(chunk)
-        elif events := self._reader.feed(chunk):
-            self._events += events
-            self._arrivals += [self._now()] * len(events)
-            self.has_ended = self.has_ended or bool(self._dialect and any(map(self._dialect.is_last, events)))
+        elif self._reader.is_within_event or self._may_close(chunk) or not chunk.endswith((b"\n\n", b"\r\n\r\n")):
+            self._catch_up()
+            events = self._parse([(self._now(), chunk)])
+            self._has_ended = self._has_ended or bool(self._dialect and any(map(self._dialect.is_last, events)))
+        else:
+            self._unparsed.append((self._now(), chunk))
+            if len(self._unparsed) >= _MOST_UNPARSED:
+                self._catch_up()
+        return self._has_ended
+
+    def _catch_up(self) -> None:
+        if self._unparsed:
+            self._parse(self._unparsed)
+            self._unparsed.clear()
+
+    def _parse(self, chunks: list[tuple[float, bytes]]) -> list[SentEvent]:
+        """The events that these add."""
+        assert self._reader
+        events = []
+        for arrival, chunk in chunks:
+            for event in self._reader.feed(chunk):
+                events.append(event)
+                self._arrivals.append(arrival)
+        self._events += events
+        return events
 
     def is_whole(self) -> bool:
         """Whether the reply is finished, though closing events may be still to come."""
+        self._catch_up()
         try:
             return bool(self._dialect and self._events and self._dialect.assemble(self._events))
         except UNREADABLE:
@@ -79,6 +112,7 @@ class ReplyReader:
             self._reader = EventReader()  # a stream under the wrong content type
             self.feed(content)
         self.feed(b"\n\n" if self._reader else b"")
+        self._catch_up()
         turn = self._of_stream() if self._events else self._of_body(content)
         return replace(turn, timing=self._timing(turn))
 
@@ -98,7 +132,8 @@ class ReplyReader:
             body = {}
         if body is None:
             raise NoTurn("its stream ended before the reply did")
-        has_broken_json = any(event.fields is None and str(event.data).startswith("{") for event in self._events)
+        texts = [event for event in self._events if type(event.data) is str]
+        has_broken_json = any(event.fields is None and event.data.startswith("{") for event in texts)
         return self._viewed({} if has_broken_json else body, wire)  # a view would lack what that event held
 
     def _of_body(self, content: bytes) -> Turn:

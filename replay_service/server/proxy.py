@@ -3,10 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
 from contextlib import suppress
-
-import httpx
 
 from replay_service.dialects import other_routes
 from replay_service.pacing.scheduler import Clock
@@ -15,6 +12,7 @@ from replay_service.recorder.replies import NoTurn, ReplyReader
 from replay_service.server.exchange import Exchange
 from replay_service.server.transport import Headers, Write
 from replay_service.server.upstream import HOP_BY_HOP, Upstream
+from replay_service.server.upstream_connection import Response, UpstreamFailed, next_chunk
 from replay_service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -76,8 +74,8 @@ class Proxy:
             _salvage(tap, NoTurn("the client left before its reply was whole"))
         except RecordingFailed as error:
             await _break_off(exchange, 507, "recording_failed", str(error))
-        except (httpx.TransportError, httpx.DecodingError) as error:
-            cause = type(error).__name__ if isinstance(error, httpx.LocalProtocolError) else f"{error!r}"
+        except UpstreamFailed as error:
+            cause = str(error)
             log.warning("the upstream failed", extra={"fields": {"cause": cause}})
             _salvage(tap, NoTurn("the upstream failed", is_upstream_error=not transport.response_started))
             advice = (
@@ -100,57 +98,65 @@ class Proxy:
 
     async def _relay(self, exchange: Exchange, body: bytes, own_headers: Headers, tap: _Tap | None) -> None:
         async with self.upstream.send(exchange, body) as response:
-            names = ((name.lower(), value) for name, value in response.headers.raw)
-            headers = [(n, value) for n, value in names if n not in _SET_BY_US and not n.startswith(b"x-replay-")]
+            headers = [(n, v) for n, v in response.headers if n not in _SET_BY_US and not n.startswith(b"x-replay-")]
             headers += own_headers
-            status, content_type = response.status_code, response.headers.get("content-type", "")
+            status, content_type = response.status, response.header(b"content-type")
             if status == 404 and exchange.scope["method"] == "GET":
                 tap = None  # an agent's probe, or a browser's: `serve` answers it in the same way
             if tap:
                 tap.reader.start(status, content_type)
-            chunks = response.aiter_bytes()
-            first = b"" if "event-stream" in content_type else await anext(chunks, b"")
+            first = b"" if "event-stream" in content_type else await next_chunk(response.read)
             # A stream, or white space that keeps the connection alive, is passed on as it comes.
             is_one_document = first.lstrip().startswith(b"{") and content_type.startswith("application/json")
             if is_one_document or status in (204, 304) or exchange.scope["method"] == "HEAD":
-                whole = first + b"".join([chunk async for chunk in chunks])
+                chunks = [first]
+                await response.read(chunks.append)
+                whole = b"".join(chunks)
                 if tap:
                     tap.reader.feed(whole)
                     tap.finish()
                 await exchange.transport.respond(status, headers, whole)
             else:
-                await exchange.transport.stream(status, headers, lambda write: _pass_on(first, chunks, tap, write))
+                await exchange.transport.stream(status, headers, lambda write: _pass_on(first, response, tap, write))
 
 
-async def _pass_on(first: bytes, chunks: AsyncIterator[bytes], tap: _Tap | None, write: Write) -> None:
+async def _pass_on(first: bytes, response: Response, tap: _Tap | None, write: Write) -> None:
     """The call is in the file before the client sees its end."""
-    chunk: bytes | None = first
-    while chunk is not None:
-        if tap and not tap.is_over:
-            tap.reader.feed(chunk)
-            if tap.reader.has_ended:
-                await _finish_with_trailing(chunk, chunks, tap, write)
-                chunk = b""
-        if chunk:
+    if tap is None:
+        if first:
+            write(first)
+        await response.read(write)
+        return
+    feed, closing = tap.reader.feed, b""
+
+    def pass_until_closing(chunk: bytes) -> bool:
+        nonlocal closing
+        if has_ended := feed(chunk):
+            closing = chunk
+        else:
             write(chunk)
-        chunk = await anext(chunks, None)
-    if tap:
+        return has_ended
+
+    if not (first and pass_until_closing(first)):
+        await response.read(pass_until_closing)
+    if closing:
+        await _finish_with_trailing(closing, response, tap, write)
+    else:
         tap.finish()
 
 
-async def _finish_with_trailing(closing: bytes, chunks: AsyncIterator[bytes], tap: _Tap, write: Write) -> None:
+async def _finish_with_trailing(closing: bytes, response: Response, tap: _Tap, write: Write) -> None:
     """Some gateways send `[DONE]` after an API's own closing event."""
 
-    async def read_on() -> None:
+    def take(chunk: bytes) -> None:
         nonlocal closing
-        async for chunk in chunks:
-            if tap.is_over:
-                write(chunk)
-            else:
-                tap.reader.feed(chunk)
-                closing += chunk
+        if tap.is_over:
+            write(chunk)
+        else:
+            tap.reader.feed(chunk)
+            closing += chunk
 
-    reading = asyncio.ensure_future(read_on())
+    reading = asyncio.ensure_future(response.read(take))
     try:
         await asyncio.wait([reading], timeout=_TRAILING_EVENTS_SECONDS)
         tap.finish()

@@ -3,8 +3,11 @@
 import asyncio
 import re
 import ssl
+import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from urllib.parse import unquote
 
 import httpx
@@ -13,6 +16,7 @@ from replay_service.dialects.base import InvalidRequest
 from replay_service.errors import UserError
 from replay_service.server.credentials import KEY_HEADERS, KEY_PARAMETERS, carries
 from replay_service.server.exchange import Exchange
+from replay_service.server.upstream_connection import ClosedUnanswered, Connection, Response
 from replay_service.settings import Settings
 
 HOP_BY_HOP = frozenset(
@@ -23,8 +27,9 @@ _NOT_PASSED_ON = HOP_BY_HOP | {b"host", b"expect", b"accept-encoding"}
 _ENDS_IN_VERSION = re.compile(rb"/v\d\w*(?:/openai)?$")
 # Vertex and gateways have their version further up, and Azure has it in the query.
 _IS_WHOLE_BASE = re.compile(rb"^[^?]*/(?:v\d\w*/|deployments/)|[?&]api-version=")
-_TIMEOUTS = httpx.Timeout(None, connect=30).as_dict()  # a model may think for long, and the client has its own limit
 _MOST_IDLE = 512
+_IDLE_SECONDS = 5.0  # after which a connection is not used again: a router may have forgotten it
+_CROSSING_SECONDS = 1.0  # a kept connection that closes this soon after a request was closing already
 
 
 def check_urls(settings: Settings) -> None:
@@ -52,34 +57,44 @@ def _trusting_context() -> ssl.SSLContext:
     return context
 
 
+@lru_cache(maxsize=256)
+def _escaped(target: bytes) -> bytes:
+    try:
+        return httpx.URL("http://upstream").copy_with(raw_path=target).raw_path
+    except (httpx.InvalidURL, UnicodeError):
+        raise InvalidRequest("the path or the query is not valid in a URL") from None
+
+
 class Upstream:
     def __init__(self, url: str, settings: Settings) -> None:
         self._base = httpx.URL(url)
         self._settings = settings
-        self._tls = _trusting_context() if self._base.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        # One connection each: httpx's own pool scans all its connections for every request.
-        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._proxy = httpx.URL(settings.upstream_proxy) if settings.upstream_proxy else None
+        needs_tls = any(each and each.scheme == "https" for each in (self._base, self._proxy))
+        self._tls = _trusting_context() if needs_tls else None
+        self._idle: deque[tuple[float, Connection]] = deque()  # each with the time since when, the latest last
         self._pooling_loop: asyncio.AbstractEventLoop | None = None
 
     @asynccontextmanager
-    async def send(self, exchange: Exchange, body: bytes) -> AsyncIterator[httpx.Response]:
-        method, timeouts = exchange.scope["method"], {"timeout": _TIMEOUTS}
-        request = httpx.Request(
-            method, self._url(exchange), headers=self._headers(exchange), content=body, extensions=timeouts
-        )
-        pooling = asyncio.get_running_loop() is self._pooling_loop
-        transport = self._idle.pop() if pooling and self._idle else self._new_transport()
+    async def send(self, exchange: Exchange, body: bytes) -> AsyncIterator[Response]:
+        """Raises UpstreamFailed."""
+        request = exchange.scope["method"], self._target(exchange), self._headers(exchange), body
+        connection, response, started = self._take_idle(), None, time.monotonic()
         try:
-            response = await transport.handle_async_request(request)
-            try:
-                yield response
-            finally:
-                await response.aclose()
+            if connection:
+                try:
+                    response = await connection.request(*request)
+                except ClosedUnanswered:  # llama.cpp closes its socket after each stream, without a word
+                    if time.monotonic() - started > _CROSSING_SECONDS:
+                        raise
+                    connection.close()
+            if response is None:
+                connection = await Connection.open(self._base, self._proxy, self._tls)
+                response = await connection.request(*request)
+            yield response
         finally:
-            if pooling and len(self._idle) < _MOST_IDLE:
-                self._idle.append(transport)
-            else:
-                await transport.aclose()
+            if connection:
+                self._put_back(connection)
 
     @asynccontextmanager
     async def keeping_connections(self) -> AsyncIterator[None]:
@@ -90,12 +105,26 @@ class Upstream:
         finally:
             self._pooling_loop = None
             while self._idle:
-                await self._idle.pop().aclose()
+                self._idle.pop()[1].close()
 
-    def _new_transport(self) -> httpx.AsyncHTTPTransport:
-        return httpx.AsyncHTTPTransport(verify=self._tls, proxy=self._settings.upstream_proxy)
+    def _take_idle(self) -> Connection | None:
+        if asyncio.get_running_loop() is not self._pooling_loop:
+            return None
+        while self._idle and time.monotonic() - self._idle[0][0] > _IDLE_SECONDS:
+            self._idle.popleft()[1].close()
+        while self._idle:
+            if (connection := self._idle.pop()[1]).is_open:
+                return connection
+        return None
 
-    def _url(self, exchange: Exchange) -> httpx.URL:
+    def _put_back(self, connection: Connection) -> None:
+        if connection.is_reusable and asyncio.get_running_loop() is self._pooling_loop and len(self._idle) < _MOST_IDLE:
+            connection.forget_response()
+            self._idle.append((time.monotonic(), connection))
+        else:
+            connection.close()
+
+    def _target(self, exchange: Exchange) -> bytes:
         address = exchange.address
         if ".." in unquote(address.route).split("/"):
             raise InvalidRequest("the path must not hold `..`")
@@ -106,10 +135,7 @@ class Upstream:
         is_whole = exchange.dialect.vendor.base_path == address.version and _IS_WHOLE_BASE.search(path + b"?" + query)
         if not is_whole and not _ENDS_IN_VERSION.search(path):
             path += address.version.encode()
-        try:
-            return self._base.copy_with(raw_path=path + address.route.encode("latin-1") + (query and b"?" + query))
-        except (httpx.InvalidURL, UnicodeError):
-            raise InvalidRequest("the path or the query is not valid in a URL") from None
+        return _escaped(path + address.route.encode("latin-1") + (query and b"?" + query))
 
     def _query_without_our_key(self, query: bytes) -> Iterator[bytes]:
         for field in query.split(b"&"):

@@ -25,11 +25,14 @@ def assemble(events: Sequence[SentEvent]) -> Json | None:
             if value or name not in body:
                 body[name] = value
         for piece in objects(chunk, "choices"):
-            choice = choices.setdefault(
-                piece.get("index") or 0, {"index": 0, "message": {"role": "assistant", "content": None}}
-            )
+            choice = choices.get(index := piece.get("index") or 0)
+            if choice is None:
+                choice = choices[index] = {"index": 0, "message": {"role": "assistant", "content": None}}
             merge_delta(choice["message"], piece.get("delta") or {})
-            merge_into(choice, without(piece, "delta", "message"), lambda name: False)
+            for name, value in piece.items():
+                is_repeated = name in choice and (value is None or (type(value) is int and choice[name] is value))
+                if not is_repeated and name not in ("delta", "message"):
+                    merge_into(choice, {name: value}, lambda name: False)
     is_finished = choices and all(choice.get("finish_reason") for choice in choices.values())
     if not (is_finished or any(event.data == DONE.data for event in events) or body.get("error")):
         return None
