@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from contextlib import ExitStack
 
+import aiohttp
 import httpx
 import pytest
 from msgspec.structs import replace
@@ -180,7 +181,11 @@ def test_a_placeholder_key_is_left_in_the_text(record, output):
     assert recorded(output)[0].turns[0].text == "a placeholder"
 
 
-@pytest.mark.parametrize("replies", ["distinct", "identical", "same ids"])
+@pytest.mark.parametrize(
+    ("transport", "replies"),
+    [("asgi", "distinct"), ("direct", "identical"), ("direct", "same ids")],
+    indirect=["transport"],
+)
 def test_200_concurrent_conversations_come_out_as_200_whole_trajectories(record, output, replies):
     serial, turns = itertools.count(), 5
 
@@ -193,17 +198,14 @@ def test_200_concurrent_conversations_come_out_as_200_whole_trajectories(record,
     async def converse(client, name):
         messages = [user(f"# Task: {name}")]
         for _ in range(turns):
-            response = await client.post("/v1/chat/completions", json=chat_body(messages, tools=[BASH]))
-            reply = chat.read_reply(response.json())
+            async with client.post("/v1/chat/completions", json=chat_body(messages, tools=[BASH])) as response:
+                reply = chat.read_reply(await response.json())
             messages += [reply.as_message(), result(reply.calls[0].id)]
         return tuple(messages[:-1])
 
-    async def alone(name):
-        async with httpx.AsyncClient(base_url=proxy.url, verify=False, trust_env=False, timeout=60) as client:
-            return await converse(client, name)
-
     async def crowd():
-        return await asyncio.gather(*(alone(f"t{number % 50}") for number in range(200)))
+        async with aiohttp.ClientSession(proxy.url, connector=aiohttp.TCPConnector(limit=0)) as client:
+            return await asyncio.gather(*(converse(client, f"t{number % 50}") for number in range(200)))
 
     proxy, _ = record(answer)
     held = asyncio.run(crowd())

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from replay_service import jsontext
 from replay_service.agents import session_of_request
 from replay_service.dialects import other_routes
-from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest, Request
+from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest, Json, Request
 from replay_service.dialects.wire import events_in
 from replay_service.files import recording
 from replay_service.files.appender import Appender
@@ -22,6 +22,7 @@ from replay_service.library.exposed_keys import ADVICE, exposed_in_call
 from replay_service.library.task import TaskTexts
 from replay_service.matching.outcome import Pin
 from replay_service.matching.query import Query
+from replay_service.memo import Memo
 from replay_service.recorder.redaction import joined_texts, redacted_body, redacted_reply
 from replay_service.recorder.redactor import Redactor, compiled
 from replay_service.recorder.replies import NoTurn
@@ -29,11 +30,12 @@ from replay_service.recorder.secrets import configured_secrets, holds_any, secre
 from replay_service.recorder.sorter import Sorter
 from replay_service.recorder.tidying import tidied
 from replay_service.settings import Settings
-from replay_service.trajectory import OTHER_API, Removal, Turn
+from replay_service.trajectory import OTHER_API, Kept, Message, Removal, Turn
 
 log = logging.getLogger(__name__)
 
 _MOST_REMEMBERED_READS = 10_000
+_MOST_REMEMBERED_MESSAGES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,7 @@ class Recorder:
         self._settings, self._metrics, self._secrets = settings, metrics, configured_secrets(settings)
         self._adding = threading.Lock()
         self._reads: dict[tuple[Pin, str, bytes], str] = {}  # a hash of the last reply to each GET
+        self._exposing: Memo[bool] = Memo(_MOST_REMEMBERED_MESSAGES)
         self._patterns = compiled(settings.redact)
         self._removed: set[Removal] = set()  # those that the file holds
         self._file = Appender(path, log.warning)
@@ -89,14 +92,14 @@ class Recorder:
             raise
         self._count_trajectories()
 
-    def add(self, observed: ObservedRequest, turn: Turn) -> None:
-        """Raises RecordingFailed if the file cannot take the call."""
+    def add(self, observed: ObservedRequest, turn: Turn, assembled: Json | None = None) -> None:
+        """`assembled` is what the turn's events come to, if that is at hand. Raises RecordingFailed."""
         if observed.dialect and turn.unread and turn.wire and turn.wire.status < 300:
             log.warning("a reply holds no finished turn, so it is recorded as it came, and serves only its own API")
         try:
             with self._adding:
                 if not self._is_known_read(observed, turn):
-                    self._sorter.add(*self._without_secrets(observed, turn), _scope_of(observed))
+                    self._sorter.add(*self._without_secrets(observed, turn, assembled), _scope_of(observed))
         except (InvalidRequest, RecursionError) as error:
             self.report(NoTurn(f"its request cannot be read: {type(error).__name__}"))
         except OSError as error:
@@ -129,8 +132,15 @@ class Recorder:
     def _append(self, line: recording.Line) -> None:
         self._file.append(line)
         for turn in line.trajectory.turns if line.trajectory else filter(None, [line.turn]):
-            for finding in dict.fromkeys(exposed_in_call(turn.inputs, turn)):
+            for finding in dict.fromkeys(exposed_in_call(filter(self._exposes_a_key, turn.inputs), turn)):
                 log.warning("the recording holds %s: %s", finding, ADVICE)
+
+    def _exposes_a_key(self, entry: Message | Kept) -> bool:
+        """The search is slow, and runs share their prompts and much of their tools' output."""
+        if isinstance(entry, Kept):
+            return False
+        key = hash((entry.text, entry.attachments, *[call.arguments for call in entry.calls]))
+        return self._exposing.get(key, lambda: any(exposed_in_call([entry], Turn(()))))
 
     def _count_trajectories(self) -> None:
         if not self._settings.paths:
@@ -149,12 +159,12 @@ class Recorder:
         is_known, self._reads[key] = self._reads.get(key) == reply, reply
         return is_known
 
-    def _without_secrets(self, observed: ObservedRequest, turn: Turn) -> tuple[Query, Turn]:
+    def _without_secrets(self, observed: ObservedRequest, turn: Turn, assembled: Json | None) -> tuple[Query, Turn]:
         secrets, body = secrets_of(observed.headers, observed.url.query, self._secrets), observed.body
         redactor = Redactor(self._patterns, secrets)
         if self._patterns or holds_any(body, secrets):
             body = redacted_body(body, redactor)
-        if is_quoted := bool(secrets) and _quotes(turn, observed.dialect, secrets):
+        if is_quoted := bool(secrets) and _quotes(turn, observed.dialect, assembled, secrets):
             log.warning("a reply quotes an API key: the key and the reply's logprobs are left out of the recording")
         if self._patterns or is_quoted or redactor.removed:
             turn = redacted_reply(turn, redactor, in_request=bool(redactor.removed))
@@ -170,17 +180,15 @@ class Recorder:
         return query, turn
 
 
-def _quotes(turn: Turn, dialect: Dialect | None, secrets: list[str]) -> bool:
+def _quotes(turn: Turn, dialect: Dialect | None, assembled: Json | None, secrets: list[str]) -> bool:
     """A stream may have a key in pieces, and in a place that our parts do not cover."""
     if holds_any(jsontext.dumps_struct(turn), secrets):
         return True
     if turn.wire is None or turn.wire.events is None:
         return False
-    events = list(events_in(turn.wire))
-    is_known = dialect and not turn.unread and turn.wire.api == dialect.name
-    return holds_any(
-        jsontext.dumps(dialect.assemble(events) if dialect and is_known else joined_texts(events)), secrets
-    )
+    if dialect and not turn.unread and turn.wire.api == dialect.name:
+        return holds_any(jsontext.dumps(assembled or dialect.assemble(list(events_in(turn.wire)))), secrets)
+    return holds_any(jsontext.dumps(joined_texts(turn.wire)), secrets)
 
 
 def _scope_of(observed: ObservedRequest) -> str | None:

@@ -1,8 +1,8 @@
 """Takes text out of a request, a reply or a trajectory, also where streamed events cut it up."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from replay_service import jsontext
 from replay_service.dialects import DIALECTS
 from replay_service.dialects import wire as stored
+from replay_service.dialects.cutting import at
 from replay_service.dialects.sse import SentEvent
 from replay_service.identity import REDACTED, identity
 from replay_service.recorder.redactor import Redactor, TextSlot
 from replay_service.recorder.replies import UNREADABLE
-from replay_service.trajectory import OTHER_API, JsonPath, Message, Trajectory, Turn, Wire
+from replay_service.trajectory import OTHER_API, Column, JsonPath, Message, Trajectory, Turn, Wire
 
 Stored = TypeVar("Stored", Turn, Trajectory)
 
@@ -27,11 +28,12 @@ _POSITIONS = ("type", "index", "output_index", "content_index", "summary_index",
 _DELTAS = ("content", "text", "delta", "arguments", "partial_json", "thinking", "reasoning", "reasoning_content")
 
 
-class _EventString(NamedTuple):
-    event: int
-    path: JsonPath
+class _Pieces(NamedTuple):
+    """The strings at one place of successive events, which are pieces of one text."""
+
     slot: TextSlot
-    text: str
+    texts: list[str]
+    sources: list[tuple[int, JsonPath]]  # of each: the event's number, and the path in it
 
 
 def pattern_for(texts: Iterable[str]) -> re.Pattern[str]:
@@ -95,9 +97,9 @@ def redacted_trajectory(trajectory: Trajectory, patterns: Sequence[re.Pattern[st
     )
 
 
-def joined_texts(events: Iterable[SentEvent]) -> list[str]:
+def joined_texts(wire: Wire) -> list[str]:
     """For a stream of any API."""
-    return ["".join(piece.text for piece in pieces) for pieces in _streams([event.data for event in events])]
+    return ["".join(stream.texts) for stream in _streams(wire)]
 
 
 def _redacted_struct(value: Stored, redactor: Redactor) -> Stored:
@@ -114,10 +116,17 @@ def _redacted_wire(wire: Wire, redactor: Redactor, emptied: Collection[str]) -> 
     if wire.events is None:
         body, envelope, text = redactor.value([_emptied(wire.body, emptied), wire.envelope, wire.text])
         return replace(wire, body=body, envelope=envelope, text=text)
-    events = list(stored.events_in(wire))
-    data = _across_events([_emptied(event.data, emptied) for event in events], redactor)
-    heads = [event.head and redactor.value(event.head, TextSlot(name="type")) for event in events]
-    return stored.of_events(wire.api, list(map(SentEvent, data, heads)), wire.envelope_key, wire.status)
+    if emptied:
+        events = [SentEvent(_emptied(data, emptied), head) for data, head in stored.events_in(wire)]
+        wire = stored.of_events(wire.api, events, wire.envelope_key, wire.status)
+    changes = list(_changes(wire, redactor))
+    heads = {run.head: run.head and redactor.value(run.head, TextSlot(name="type")) for run in wire.events or ()}
+    if not changes and all(old == new for old, new in heads.items()):
+        return wire
+    events = [SentEvent(data, heads[head]) for data, head in stored.events_in(wire)]
+    for (number, path), text in changes:
+        events[number] = SentEvent(stored.replaced(events[number].data, path, text), events[number].head)
+    return stored.of_events(wire.api, events, wire.envelope_key, wire.status)
 
 
 def _says_the_same(wire: Wire, view: Turn) -> bool:
@@ -139,28 +148,50 @@ def _emptied(value: Any, names: Collection[str]) -> Any:
     return [_emptied(item, names) for item in value] if isinstance(value, list) else value
 
 
-def _streams(data: Sequence[Any]) -> Iterable[list[_EventString]]:
-    """The strings at one place of successive events are pieces of one text."""
-    streams: defaultdict[Hashable, list[_EventString]] = defaultdict(list)
-    for number, event in enumerate(data):
-        for place, path, slot, text in _strings(event, (), (), TextSlot()):
-            streams[place].append(_EventString(event=number, path=path, slot=slot, text=text))
+def _streams(wire: Wire) -> Iterable[_Pieces]:
+    streams: dict[Hashable, _Pieces] = {}
+    start = 0
+    for data, columns, count in _alike_events(wire):
+        for place, path, slot, text in _strings(data, (), (), TextSlot()):
+            stream = streams.setdefault(place, _Pieces(slot, [], []))
+            stream.texts.extend((text, *columns[path]) if path in columns else repeat(text, count))
+            stream.sources.extend(zip(range(start, start + count), repeat(path)))
+        start += count
     return streams.values()
 
 
-def _across_events(data: list[Any], redactor: Redactor) -> list[Any]:
-    for pieces in _streams(data):
-        texts: Sequence[str] = [piece.text for piece in pieces]
-        slot, spans_events = pieces[0].slot, pieces[0].event != pieces[-1].event
+def _alike_events(wire: Wire) -> Iterator[tuple[Any, dict[JsonPath, tuple[Any, ...]], int]]:
+    """Events that have their strings at the same places: the first, what the others differ in, and how many."""
+    for run in wire.events or ():
+        events = stored.events_in(replace(wire, events=(run,)))
+        first = next(events).data
+        places = [place for place, *_ in _strings(first, (), (), TextSlot())] if run.then else []
+        if places and len(set(places)) == len(places) and all(_moves_no_string(column, first) for column in run.then):
+            yield first, {column.path: column.values for column in run.then}, 1 + len(run.then[0].values)
+        else:
+            yield first, {}, 1
+            yield from ((event.data, {}, 1) for event in events)
+
+
+def _moves_no_string(column: Column, first: Any) -> bool:
+    kinds = {type(at(first, column.path)), *map(type, column.values)}
+    is_plain = kinds == {str} or kinds <= {int, float, bool, type(None)}
+    return is_plain and not any(step in _POSITIONS for step in column.path)
+
+
+def _changes(wire: Wire, redactor: Redactor) -> Iterator[tuple[tuple[int, JsonPath], str]]:
+    """Each string of the events that loses text: its source, and what is left."""
+    for slot, original, sources in _streams(wire):
+        texts: Sequence[str] = original
+        spans_events = sources[0][0] != sources[-1][0]
         is_delta = spans_events and slot.name in _DELTAS
         if is_delta or (spans_events and len(set(texts)) > 1):  # an id that every event repeats is no text
             texts = redactor.pieces(texts, slot)
         if not is_delta:
-            texts = [redactor.value(text, slot) for text in texts]
-        for piece, text in zip(pieces, texts, strict=True):
-            if text != piece.text:
-                data[piece.event] = stored.replaced(data[piece.event], piece.path, text)
-    return data
+            left = {text: redactor.value(text, slot) for text in set(texts)}
+            texts = [left[text] for text in texts]
+        if texts != original:
+            yield from ((source, new) for source, old, new in zip(sources, original, texts, strict=True) if new != old)
 
 
 def _strings(

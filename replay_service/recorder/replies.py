@@ -55,6 +55,7 @@ class ReplyReader:
         self._unparsed: list[tuple[float, bytes]] = []  # chunks of a stream, each with its time
         self._may_close = _CLOSING_SIGNS.get(self._api, _ANY_CHUNK).search
         self._has_ended = False
+        self.assembled: Json | None = None  # what a stream's events come to, once `turn` has worked that out
 
     def start(self, status: int, content_type: str) -> None:
         self._status, self._content_type = status, content_type
@@ -127,7 +128,7 @@ class ReplyReader:
         dialect = self._dialect
         wire = stored.of_events(self._api, self._events, dialect.envelope_key if dialect else None)
         try:
-            body = dialect.assemble(self._events) if dialect else {}
+            body = self.assembled = dialect.assemble(self._events) if dialect else {}
         except UNREADABLE:
             body = {}
         if body is None:

@@ -39,7 +39,7 @@ class _Tap:
                 self.give_up(reason)
                 return
             self.is_over = True
-            self._recorder.add(self._observed, turn)
+            self._recorder.add(self._observed, turn, self.reader.assembled)
 
     def give_up(self, reason: NoTurn) -> None:
         if not self.is_over:

@@ -83,7 +83,7 @@ class Response:
         self._take = take
         try:
             self._hand_on()
-            while self._take and not self._has_ended:
+            while self._take is not None and not self._has_ended:
                 await self._news()
         finally:
             self._take = None
