@@ -28,7 +28,7 @@ _POSITIONS = ("type", "index", "output_index", "content_index", "summary_index",
 _DELTAS = ("content", "text", "delta", "arguments", "partial_json", "thinking", "reasoning", "reasoning_content")
 
 
-class _Pieces(NamedTuple):
+class _StreamedText(NamedTuple):
     """The strings at one place of successive events, which are pieces of one text."""
 
     slot: TextSlot
@@ -148,12 +148,12 @@ def _emptied(value: Any, names: Collection[str]) -> Any:
     return [_emptied(item, names) for item in value] if isinstance(value, list) else value
 
 
-def _streams(wire: Wire) -> Iterable[_Pieces]:
-    streams: dict[Hashable, _Pieces] = {}
+def _streams(wire: Wire) -> Iterable[_StreamedText]:
+    streams: dict[Hashable, _StreamedText] = {}
     start = 0
     for data, columns, count in _alike_events(wire):
         for place, path, slot, text in _strings(data, (), (), TextSlot()):
-            stream = streams.setdefault(place, _Pieces(slot, [], []))
+            stream = streams.setdefault(place, _StreamedText(slot, [], []))
             stream.texts.extend((text, *columns[path]) if path in columns else repeat(text, count))
             stream.sources.extend(zip(range(start, start + count), repeat(path)))
         start += count
