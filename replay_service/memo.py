@@ -15,6 +15,9 @@ class Memo(Generic[Value]):
         self._recent: dict[Hashable, Value] = {}
         self._older: dict[Hashable, Value] = {}
 
+    def find(self, key: Hashable) -> Value | None:
+        return self._recent.get(key) or self._older.get(key)
+
     def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         value = self._recent.get(key)
         if value is None:

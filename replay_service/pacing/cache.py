@@ -19,6 +19,10 @@ def script_for(dialect: Dialect, reply: Reply, form: Form, split: Split, pace: P
     return script_of(render(dialect, reply, form, split, pace.recorded), pace, reply.turn.timing, reply.id)
 
 
+def script_key(dialect: Dialect, reply: Reply, form: Form) -> Hashable:
+    return dialect.name, reply.id, reply.model, form, reply.include_usage
+
+
 class ScriptCache:
     def __init__(self, split: Split, pace: Pace, cache_bytes: int) -> None:
         self._split = split
@@ -29,11 +33,14 @@ class ScriptCache:
         # More threads would take the core from the event loop. Large turns have their own, so others need not wait.
         self._usual, self._large = ThreadPoolExecutor(1, "render"), ThreadPoolExecutor(1, "render-large")
 
-    async def get(self, dialect: Dialect, reply: Reply, form: Form, turn_bytes: int) -> Script:
-        key = dialect.name, reply.id, reply.model, form, reply.include_usage
+    def find(self, key: Hashable) -> Script | None:
         with self._lock:
-            if key in self._cache:
-                return self._cache[key]
+            return self._cache.get(key)
+
+    async def get(self, dialect: Dialect, reply: Reply, form: Form, turn_bytes: int) -> Script:
+        key = script_key(dialect, reply, form)
+        if script := self.find(key):
+            return script
         if turn_bytes <= _SMALL_TURN_BYTES:
             script = script_for(dialect, reply, form, self._split, self._pace)
         else:

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Hashable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -18,7 +18,7 @@ from replay_service.library.index import Library
 from replay_service.matching.matcher import Matcher
 from replay_service.matching.outcome import Outcome
 from replay_service.matching.query import Query
-from replay_service.pacing.cache import ScriptCache, script_for
+from replay_service.pacing.cache import ScriptCache, script_for, script_key
 from replay_service.pacing.scheduler import Clock
 from replay_service.pacing.script import Pace, Script
 from replay_service.recorder.calls import ObservedRequest, RecordingFailed
@@ -30,6 +30,7 @@ from replay_service.server.exchange import NO_RETRY, Exchange, header_value
 from replay_service.server.faults import Faults
 from replay_service.server.journal import Journal, entry_for
 from replay_service.server.player import Delivery, Player
+from replay_service.server.repeats import EarlierHit, Repeats
 from replay_service.server.reporter import Reporter
 from replay_service.settings import DivergencePolicy, FaultKind
 from replay_service.trajectory import OTHER_API, Turn
@@ -68,14 +69,15 @@ class Replayer:
         self._looker = Matcher(library)  # for questions about a call, which must deal nothing
         self._reporter = Reporter(service.metrics, service.incidents)
         self._scripts = ScriptCache(service.split, Pace.of(settings), settings.cache_bytes // 2)
-        self._player = Player(clock)
+        self._player, self._repeats = Player(clock), Repeats(settings)
         self._faults = Faults(settings.fault_rates, settings.seed) if settings.fault else None
 
     async def answer(self, exchange: Exchange, body: bytes | None = None) -> None:
         if body is None:
             body = await exchange.body(self._settings.max_body_bytes)
         arrival = self._clock.now() - exchange.transport.accept_wait
-        plan = await self._plan(exchange, exchange.observed(body))
+        key = self._repeats.key_of(exchange, body)
+        plan = self._earlier_plan(exchange, key) or await self._plan(exchange, exchange.observed(body), key)
         del body
         if not plan.forwarded_body:
             exchange.share.release()
@@ -145,7 +147,13 @@ class Replayer:
             return observed.body
         return redacted_body(observed.body, Redactor(self._patterns, secrets, self._finder))
 
-    async def _plan(self, exchange: Exchange, observed: ObservedRequest) -> _Plan:
+    def _earlier_plan(self, exchange: Exchange, key: Hashable) -> _Plan | None:
+        if (hit := self._repeats.find(key)) and (script := self._scripts.find(hit.script_key)):
+            self._metrics.count("requests", exchange.api, "hit")
+            return _Plan(list(hit.headers), script=script)
+        return None
+
+    async def _plan(self, exchange: Exchange, observed: ObservedRequest, key: Hashable) -> _Plan:
         dialect, started = exchange.dialect, time.time()
         if len(observed.body) > _LARGE_BODY_BYTES:
             request, outcome = await asyncio.to_thread(self._match, observed, self._matcher)
@@ -191,6 +199,8 @@ class Replayer:
             plan.script = script_for(dialect, reply, form, self._service.split, Pace())
         else:
             plan.script = await self._script(dialect, reply, form, outcome)
+            if name == "hit" and not outcome.drift:
+                self._repeats.add(key, EarlierHit(tuple(plan.headers), script_key(dialect, reply, form)))
             if fault:
                 self._add_fault(plan, plan.script, fault, reply.turn)
             if answered and self._service.recorder:
