@@ -202,8 +202,8 @@ class Settings:
     max_in_flight_bytes: Annotated[
         int, Option("Answer 503 while the request bodies that one worker holds add up to this.", "N", _ALL, 1)
     ] = 256 << 20
-    cache_bytes: Annotated[int, Option("The size of each worker's cache of turns and replies.", "N", minimum=0)] = (
-        128 << 20
+    cache_bytes: Annotated[int, Option("The size of each worker's cache of rendered replies.", "N", minimum=0)] = (
+        64 << 20
     )
     send_timeout: Annotated[
         float, Option("Drop a client that stops reading for this long.", "SECONDS", _ALL, 0.001)

@@ -68,7 +68,7 @@ class Replayer:
         self._matcher = Matcher(library, service.dealer, may_be_live=settings.forwards)
         self._looker = Matcher(library)  # for questions about a call, which must deal nothing
         self._reporter = Reporter(service.metrics, service.incidents)
-        self._scripts = ScriptCache(service.split, Pace.of(settings), settings.cache_bytes // 2)
+        self._scripts = ScriptCache(service.split, Pace.of(settings), settings.cache_bytes)
         self._player, self._repeats = Player(clock), Repeats(settings)
         self._faults = Faults(settings.fault_rates, settings.seed) if settings.fault else None
 
