@@ -2,11 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any
 
 from replay_service.agents.common.chatlog import ChatLog, once_each
-from replay_service.agents.common.gaps import up_to_lost_reply
+from replay_service.agents.common.lost_lines import (
+    OTHER,
+    UNKNOWN,
+    LogLine,
+    Meaning,
+    before_lost_reply,
+    lines_of,
+    worst_of,
+)
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, moment_of, seconds_of, timing_of
 from replay_service.agents.gemini_cli import PROCESS_GROUP_LINE, shell_status
@@ -33,10 +40,10 @@ def _opening_of(record: dict[str, Any]) -> tuple[Message, ...]:
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
-    for (session, helper), records in groupby(file.records(), lambda r: (r["sessionId"], r.get("agentId"))):
+    for (session, helper), lines in _conversations(file):
         log, model, timing = ChatLog(warn=once_each(file)), None, None
-        kept = _merged(_not_rewound(records))
-        opening = _opening_of(kept[0])
+        kept = _merged([line.record for line in before_lost_reply(lines, _Meanings().of, file) if not line.damage])
+        opening = _opening_of(kept[0]) if kept else ()
         log.add(*opening)
         for record in kept:
             if record["type"] == "assistant":
@@ -51,7 +58,7 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
                 log.messages = [*opening, *gemini.read_contents(history)]
             else:
                 timing = _timing_in(dig(record, "systemPayload", "uiEvent")) or timing
-        run = Trajectory(
+        yield Trajectory(
             log.turns,
             model=model,
             agent=_NAME,
@@ -59,16 +66,52 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
             parent_session=session if helper else None,
             trailing=log.trailing,
         )
-        yield up_to_lost_reply(run, file.warn)
 
 
-def _not_rewound(records: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
-    kept: list[dict[str, Any]] = []
-    for record in records:
-        while record.get("subtype") == "rewind" and kept and kept[-1]["uuid"] != record["parentUuid"]:
+def _conversations(file: LogFile) -> list[tuple[tuple[str, str | None], list[LogLine]]]:
+    """Each session's or sub-agent's lines that were not rewound, with a damaged line wherever one may belong."""
+    conversations: list[tuple[tuple[str, str | None], list[LogLine]]] = []
+    kept: list[LogLine] = []
+    damaged: list[LogLine] = []  # since the last whole line
+    for line in lines_of(file):
+        if line.damage:
+            damaged.append(line)
+            continue
+        record = line.record
+        speaker, parent = (record["sessionId"], record.get("agentId")), record.get("parentUuid")
+        if not conversations or conversations[-1][0] != speaker:
+            kept += damaged
+            conversations.append((speaker, kept := []))
+        while record.get("subtype") == "rewind" and kept and kept[-1].record.get("uuid") != parent:
+            if kept[-1].damage:  # it may be the line that the user went back to
+                damaged.append(kept[-1])
             kept.pop()
-        kept.append(record)
-    return kept
+        if damaged and not (kept and kept[-1].record.get("uuid") == parent != record["uuid"]):
+            kept.append(worst_of(damaged))
+        kept.append(line)
+        damaged = []
+    kept += damaged
+    return conversations
+
+
+class _Meanings:
+    """What each line is, asked in order. Only a sub-agent's replies take several lines."""
+
+    def __init__(self) -> None:
+        self._inputs = 0
+
+    def of(self, line: LogLine) -> Meaning:
+        record, parts = line.record, dig(line.record, "message", "parts") or ()
+        if record.get("type") == "assistant":
+            calls = [dig(part, "functionCall", "id") for part in parts if dig(part, "functionCall")]
+            return Meaning("reply", calls, self._inputs if record.get("isSidechain") else None)
+        if record.get("type") is None or (line.damage and record["type"] == "system" and "subtype" not in record):
+            return UNKNOWN
+        if record["type"] == "system":
+            return Meaning("prompt") if line.damage and record["subtype"] == "rewind" else OTHER
+        self._inputs += 1
+        results = [dig(part, "functionResponse", "id") for part in parts if dig(part, "functionResponse")]
+        return Meaning("result", results) if results or record["type"] == "tool_result" else Meaning("prompt")
 
 
 def _merged(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -101,7 +144,14 @@ def _recognises(record: dict[str, Any]) -> bool:
 PROFILE = Profile(
     name=_NAME,
     readers=(
-        Reader(name=_NAME, recognises=_recognises, read=_read, marks=rb'"systemPayload"\s*:', one_record_a_line=True),
+        Reader(
+            name=_NAME,
+            recognises=_recognises,
+            read=_read,
+            marks=rb'"systemPayload"\s*:',
+            after_preamble=True,
+            one_record_a_line=True,
+        ),
     ),
     user_agents=("QwenCode/",),
     injected_tags=("system-reminder",),

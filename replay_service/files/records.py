@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -12,7 +12,7 @@ import msgspec
 
 from replay_service import jsontext
 from replay_service.errors import UserError
-from replay_service.files import unpacking
+from replay_service.files import salvage, unpacking
 from replay_service.files.parquet import ExtraMissing
 
 T = TypeVar("T")
@@ -22,8 +22,6 @@ _ARRAY = re.compile(rb"\s*\[")
 _RECORD = re.compile(rb'\s*\[?\s*\{\s*"')
 _INDENTED = re.compile(rb'\s*(\{\s*\n\s*"|\[\s*\n\s*[{\[]|\[\s*\{\s*\n|[{\[].*[,\[]\s*\n)')
 _OPENS_DOCUMENT = re.compile(rb"\s*(\[|\{\s*$)")
-_SPLICE = re.compile(r'(?<![:,\[\s])\{"')  # an object where JSON allows none
-_MOST_SPLICES = 8
 
 
 class LogError(UserError):
@@ -43,7 +41,7 @@ class LogFile:
         self.line: int | None = None  # of the record last handed out
         self.raw: bytes | None = None  # that record's text, where it is a whole line
         self.one_record_a_line = one_record_a_line  # a line that is not JSON then costs only itself
-        self.damaged_lines = 0  # so far; a reader can tell from it where a record may be lost
+        self.damaged_lines: list[tuple[int, salvage.Damage]] = []  # those before the record last handed out
         self._warn = warn
 
     def error(self, cause: str) -> LogError:
@@ -107,9 +105,10 @@ class LogFile:
                         for value in self._documents(data):
                             yield value if isinstance(value, list) else jsontext.convert(value, shape)
                     elif self.one_record_a_line and (line.endswith(b"\n") or not _is_torn(line)):
-                        yield from (jsontext.convert(value, shape) for value in self._salvage(line, error))
+                        yield from (jsontext.convert(value, shape) for value in self._salvage(self.line, line, error))
                     elif not first and next(lines, None) is None and _is_torn(line):
                         self.warn("the last line is torn and was left out")
+                        self.damaged_lines.append((self.line, salvage.damage_in(line.decode(errors="replace").strip())))
                     else:
                         raise self.error(f"not valid JSON: {_cause(error)}") from None
                 else:
@@ -117,21 +116,16 @@ class LogFile:
                     yield value
                 first = False
 
-    def _salvage(self, line: bytes, error: ValueError) -> list[Any]:
-        """The whole records of a line in which one write ran into another."""
-        self.damaged_lines += 1
-        text, whole = line.decode(errors="surrogateescape").strip(), []
-        decoder, end = json.JSONDecoder(), 0
-        for start in chain([0], (splice.start() for splice in islice(_SPLICE.finditer(text), _MOST_SPLICES))):
-            with suppress(ValueError, RecursionError):
-                value, stop = decoder.raw_decode(text, start)
-                if isinstance(value, dict) and start >= end and (start == end or stop == len(text)):
-                    text[start:stop].encode()  # raises for bytes that were not UTF-8
-                    whole.append(value)
-                    end = stop
-        outcome = "only its whole records were kept" if whole else "it was left out"
+    def _salvage(self, number: int, line: bytes, error: ValueError) -> Iterator[dict[str, Any]]:
+        pieces = list(salvage.pieces_of(line))
+        has_records = any(isinstance(piece, dict) for piece in pieces)
+        outcome = "only its whole records were kept" if has_records else "it was left out"
         self.warn(f"the line is not valid JSON ({_cause(error)}), and {outcome}")
-        return whole
+        for piece in pieces:
+            if isinstance(piece, dict):
+                yield piece
+            else:
+                self.damaged_lines.append((number, piece))
 
     def _content(self, lines: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
         """The numbered lines that hold something."""
@@ -142,6 +136,8 @@ class LogFile:
                     continue
                 if not console or _RECORD.match(line):
                     yield number, line
+                elif self.one_record_a_line and b'":' in line and line.rstrip().endswith(b"}"):
+                    yield number, _after_console_output(line)
                 elif not warned and b'{"' in line:
                     warned, cause = True, "passed over console output that may hide a record, here and where it recurs"
                     self._warn(str(LogError(self.path, number, cause)))
@@ -199,6 +195,16 @@ class LogFile:
 def quietly(path: Path, one_record_a_line: bool = False) -> LogFile:
     """For a look ahead: the reading proper gives the warnings."""
     return LogFile(path, lambda warning: None, one_record_a_line)
+
+
+def _after_console_output(line: bytes) -> bytes:
+    """The record that ends a line. If there is none, the line may be a record that lost its start."""
+    record = line[max(line.find(b'{"'), 0) :]
+    try:
+        jsontext.loads(record)
+    except ValueError:
+        return line
+    return record
 
 
 def _joined(lines: Iterable[tuple[int, bytes]], limit: int) -> bytearray:

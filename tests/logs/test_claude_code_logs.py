@@ -9,7 +9,6 @@ from log_samples import (
     claude_run,
     claude_user,
     histories,
-    jsonl,
     read,
     user,
     write,
@@ -101,18 +100,6 @@ def test_a_garbled_record_is_no_turn(tmp_path):
     (run,), report = read(write(tmp_path / "log.jsonl", claude([*START, garbled, claude_reply("m2", ANSWER)])))
     assert [turn.text for turn in run.turns] == ["", ANSWER]
     assert "log.jsonl:4: this record is garbled" in report.warnings[0]
-
-
-@pytest.mark.parametrize(("lost", "turns"), [(2, 4), (3, 1), (4, 1), (5, 1), (6, 4), (7, 4), (8, 2), (9, 3)])
-def test_a_lost_line_ends_the_run_only_if_it_may_be_part_of_a_reply(tmp_path, lost, turns):
-    second = [claude_reply("m2", block) for block in ("Both.", claude_call("c2"), claude_call("c3"))]
-    ending = [claude_reply("m3", ANSWER), claude_user("?"), claude_reply("m4", "!")]
-    lines = claude([*START, *second, claude_result("c2"), claude_result("c3"), *ending])
-    (path := tmp_path / "log.jsonl").write_text(jsonl(lines[:lost]) + "\n" + jsonl(lines[lost + 1 :]))
-    (run,), report = read(path)
-    replies = [("", 1), ("Both.", 2), (ANSWER, 0), ("!", 0)]
-    assert [(turn.text, len(turn.calls)) for turn in run.turns] == replies[:turns]
-    assert any("ends before that reply" in warning for warning in report.warnings) == (turns < len(replies))
 
 
 DELEGATION = {"type": "tool_use", "id": "c1", "name": "Task", "input": {"prompt": "Look."}}

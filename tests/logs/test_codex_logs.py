@@ -8,7 +8,6 @@ from log_samples import (
     codex_say,
     codex_start,
     histories,
-    jsonl,
     read,
     write,
 )
@@ -126,19 +125,6 @@ def test_tools_and_instructions_are_read_as_they_were_sent(run_of):
 def test_an_unknown_item_is_reported(tmp_path):
     _, report = read(write(tmp_path / "log.jsonl", [*codex_start(), codex_item("hologram"), LAST]))
     assert "unknown type 'hologram'" in report.warnings[0]
-
-
-@pytest.mark.parametrize(("lost", "turns"), [(5, 3), (7, 3), (8, 1), (9, 1), (10, 3), (12, 2)])
-def test_a_lost_line_ends_the_run_only_if_it_was_part_of_a_reply(tmp_path, lost, turns):
-    lines = [*codex_start(), codex_event("agent_message", message="Again."), codex_say("assistant", "Again.")]
-    lines += [codex_item("function_call", call_id="c2", name="bash", arguments=RAW)]
-    lines += [codex_item("function_call_output", call_id="c2", output="ok"), _count(1, 1), LAST]
-    lines += [codex_event("agent_message", message=ANSWER), codex_event("task_complete")]
-    (path := tmp_path / "log.jsonl").write_text(jsonl(lines[:lost]) + "\n" + jsonl(lines[lost + 1 :]))
-    (run,), report = read(path)
-    replies = [("Building.", 1), ("Again.", 1), (ANSWER, 0)]
-    assert [(turn.text, len(turn.calls)) for turn in run.turns] == replies[:turns]
-    assert any("ends before that reply" in warning for warning in report.warnings) == (turns < len(replies))
 
 
 def test_the_first_releases_bare_items_are_read(run_of):

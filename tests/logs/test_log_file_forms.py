@@ -74,7 +74,7 @@ def test_a_lone_surrogate_survives_loading_and_import(tmp_path, sample):
 def test_a_torn_last_line_costs_that_line(tmp_path, sample):
     records = samples()[sample][1]
     path = tmp_path / "log"
-    path.write_bytes(jsonl(records).encode() + '{"text": "é'.encode()[:-1])
+    path.write_bytes(jsonl(records).encode() + '{"type": "note", "text": "é'.encode()[:-1])
     (run,), report = read(path)
     assert run.turns[-1].text == ANSWER
     assert report.warnings == [f"{path}:{len(records) + 1}: the last line is torn and was left out"]
@@ -157,7 +157,8 @@ def test_console_output_around_an_event_log_is_passed_over(tmp_path):
     clean = read(write(tmp_path / "clean.jsonl", samples()["pi-events"][1]))[0][0]
     assert replace(run, source=None) == replace(clean, source=None)
     assert report.warnings == []
-    (tmp_path / "pi.txt").write_text("\n".join([*noisy, "slow" + lines[-1]]), encoding="utf-8")
+    (tmp_path / "pi.txt").write_text("\n".join([*noisy[:-3], "slow" + noisy[-3], 'at {"a']), encoding="utf-8")
+    assert read(tmp_path / "pi.txt")[0][0].turns == clean.turns
     assert "may hide a record" in read(tmp_path / "pi.txt")[1].warnings[0]
 
 

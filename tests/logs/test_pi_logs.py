@@ -84,8 +84,8 @@ def test_a_reply_that_pi_took_back_is_no_turn(run_of, taken_back):
 
 
 @pytest.mark.parametrize("log", [pi_session, pi_events])
-@pytest.mark.parametrize(("lost", "turns"), [(2, 4), (3, 1), (4, 4), (5, 2), (6, 4)])
-def test_a_lost_line_ends_the_run_only_if_it_was_a_reply(tmp_path, log, lost, turns):
+@pytest.mark.parametrize(("lost", "turns"), [(2, 4), (3, 1), (4, 4), (5, 2)])
+def test_a_removed_line_ends_the_run_only_if_it_was_a_reply(tmp_path, log, lost, turns):
     items = [*pi_messages()[:3], pi_reply("Again.", "c2"), pi_result("c2"), pi_reply(ANSWER), user("?"), pi_reply("!")]
     records = [r for r in log(items) if r["type"] == "message_start" or r.get("message") is not items[lost]]
     (run,), report = read(write(tmp_path / "log.jsonl", records))

@@ -156,7 +156,7 @@ def test_no_later_reply_stands_in_for_a_lost_one(tmp_path, agent):
             [task, reply, result, qwen_say("tool_result", {"functionResponse": {"id": "c2", "name": "bash"}}), answer]
         )
     (run,), report = read(write(tmp_path / "log", lines))
-    assert (texts(run), "ends after 1 of its replies" in report.warnings[0]) == (["Building."], True)
+    assert (texts(run), "ends before that reply" in report.warnings[0]) == (["Building."], True)
 
 
 def test_qwen_compression(run_of):

@@ -1,46 +1,47 @@
-"""Where a conversation must end because a line of a reply is lost. Any other lost line costs only itself."""
+"""What each of Claude Code's lines is, for finding where a reply lost one."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from replay_service.agents.claude_code.context import LineGroup, blocks_of
+from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, LogLine, Meaning
+from replay_service.agents.common.values import dig
 from replay_service.files.records import LogFile
 
 
-def before_damage(steps: Sequence[LineGroup], file: LogFile) -> Sequence[LineGroup]:
-    calls = {call for step in steps for call in _ids(step, "tool_use", "id")}
-    unanswered = calls - {call for step in steps for call in _ids(step, "tool_result", "tool_use_id")}
-    last_reply: int | None = None
-    newest_role, has_prompt, awaits_result, follows_gap = None, False, False, False
+def reply_key(record: dict[str, Any]) -> tuple[Any, Any]:
+    """One call is one line for each block, and tool results may come between them."""
+    return record["message"].get("id") or record["uuid"], record.get("requestRef") or record.get("requestId")
+
+
+def meaning_of(line: LogLine) -> Meaning:
+    record, message = line.record, line.record.get("message")
+    content = dig(message, "content")
+    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+    kind = record.get("type") or dig(message, "role")
+    if kind == "assistant":
+        if line.damage:
+            return Meaning("reply", reply=line.number)
+        calls = [block.get("id") for block in blocks if block.get("type") == "tool_use"]
+        ends = dig(message, "stop_reason") == "end_turn" and any(block.get("type") == "text" for block in blocks)
+        return Meaning("reply", calls, reply_key(record), ends)
+    if kind == "user":
+        if results := [block.get("tool_use_id") for block in blocks if "tool_use_id" in block]:
+            return Meaning("result", results)
+        return OTHER if record.get("isMeta") and not line.damage else Meaning("prompt")
+    if kind == "stream_event" and dig(record, "event", "type") in (None, "message_start", "message_delta"):
+        return UNKNOWN  # these two give a reply its stop reason
+    if kind == "result":  # the last line that is printed
+        return Meaning("other", ends_reply=True)
+    return OTHER if kind or "attachment" in record or not line.damage else UNKNOWN
+
+
+def before_missing_call(steps: Sequence[LineGroup], file: LogFile) -> Sequence[LineGroup]:
+    """A log that was cut between two lines shows no damage, but a reply may have stopped for a call that it lacks."""
     for position, step in enumerate(steps):
-        file.line, role = step.number, step.lines[0].get("type")
-        follows_gap = follows_gap or step.lines[0].get("followsLostLine", False)
-        if role not in ("user", "assistant"):
-            continue
-        results = _ids(step, "tool_result", "tool_use_id")
-        end = None
-        if not results <= calls and (has_prompt or last_reply is not None):  # a log may also start in mid-run
-            end = position if last_reply is None else last_reply
-        elif role == "assistant" and _lacks_a_block(step):
-            end = position
-        elif follows_gap and (newest_role or role == "assistant") and not results and not awaits_result:
-            end = last_reply if newest_role == "assistant" and role == "user" else position
-        if end is not None:
-            file.warn("a line of a reply may be missing, so the run ends before that reply")
-            return steps[:end]
-        if role == "assistant":
-            last_reply, awaits_result = position, not unanswered.isdisjoint(_ids(step, "tool_use", "id"))
-        newest_role, follows_gap, has_prompt = role, False, has_prompt or not results
+        stopped_for_a_call = dig(step.lines[-1], "message", "stop_reason") == "tool_use"
+        if stopped_for_a_call and all(block.get("type") in ("text", "thinking") for block in blocks_of(step)):
+            file.line = step.number
+            file.warn("this reply's tool call is missing, so the run ends before that reply")
+            return steps[:position]
     return steps
-
-
-def _lacks_a_block(reply: LineGroup) -> bool:
-    if any(line.get("followsLostLine") for line in reply.lines[1:]):
-        return True
-    stopped_for_a_call = reply.lines[-1]["message"].get("stop_reason") == "tool_use"
-    return stopped_for_a_call and all(block.get("type") in ("text", "thinking") for block in blocks_of(reply))
-
-
-def _ids(step: LineGroup, kind: str, field: str) -> set[Any]:
-    is_message = step.lines[0].get("type") in ("user", "assistant")
-    return {block.get(field) for block in blocks_of(step) if block.get("type") == kind} if is_message else set()

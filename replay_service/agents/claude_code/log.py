@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from replay_service.agents.claude_code import sub_agents
 from replay_service.agents.claude_code.context import ClaudeContext, LineGroup, Requests
-from replay_service.agents.claude_code.damage import before_damage
-from replay_service.agents.common.lost_lines import records_with_gaps
+from replay_service.agents.claude_code.damage import before_missing_call, meaning_of, reply_key
+from replay_service.agents.common.lost_lines import LogLine, before_lost_reply, lines_of, worst_of
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig
 from replay_service.dialects.base import objects
@@ -20,40 +20,46 @@ class Thread:
     """One conversation, in file order. Parallel results fork the parent chain, so a walk from its leaf loses some."""
 
     def __init__(self) -> None:
-        self.steps: list[LineGroup] = []
-        self._replies: dict[Hashable, LineGroup] = {}
+        self.lines: list[LogLine] = []
         self._prompt_after: dict[str, int] = {}
 
-    def take(self, line: dict[str, Any], file: LogFile) -> None:
-        step = LineGroup(file.line, [line])
-        if line.get("type") == "assistant":
-            if dig(line, "message", "role") != "assistant" and not dig(line, "message", "content"):
+    def take(self, line: LogLine, file: LogFile) -> None:
+        record = line.record
+        if record.get("type") == "assistant":
+            if dig(record, "message", "role") != "assistant" and not dig(record, "message", "content"):
                 file.warn("this record is garbled and holds no reply, so it was left out")
                 return
-            # One call is one line for each block, and tool results may come between them.
-            call = line["message"].get("id") or line["uuid"], line.get("requestRef") or line.get("requestId")
-            if (first := self._replies.setdefault(call, step)) is not step:
-                first.lines.append(line)
-                return
-        elif _is_prompt(line) and (parent := line.get("parentUuid")):
+        elif _is_prompt(record) and (parent := record.get("parentUuid")):
             # A second prompt after one line: the user went back, and left what followed the first.
-            position = self._prompt_after.setdefault(parent, len(self.steps))
-            del self.steps[position:]
+            position = self._prompt_after.setdefault(parent, len(self.lines))
+            del self.lines[position:]
             self._prompt_after = {uuid: at for uuid, at in self._prompt_after.items() if at <= position}
-        self.steps.append(step)
+        self.lines.append(line)
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        return [line.record for line in self.lines if not line.damage]
 
     @property
     def lacks_prompt(self) -> bool:
-        kinds = (step.lines[0].get("type") for step in self.steps)
+        kinds = (record.get("type") for record in self.records)
         return next((kind for kind in kinds if kind in ("user", "assistant")), None) == "assistant"
 
     def open_with(self, prompt: str) -> None:
-        line = {"type": "user", "uuid": "", "message": {"role": "user", "content": prompt}}
-        self.steps.insert(0, LineGroup(self.steps[0].number, [line]))
+        record = {"type": "user", "uuid": "", "message": {"role": "user", "content": prompt}}
+        self.lines.insert(0, LogLine(self.lines[0].number, record))
+
+    def _steps(self, file: LogFile) -> list[LineGroup]:
+        steps: dict[Hashable, LineGroup] = {}
+        for position, (number, record, damage) in enumerate(before_lost_reply(self.lines, meaning_of, file)):
+            if not damage:
+                key = reply_key(record) if record.get("type") == "assistant" else position
+                steps.setdefault(key, LineGroup(number, [])).lines.append(record)
+        return list(steps.values())
 
     def trajectory(self, requests: Requests, file: LogFile) -> Trajectory | None:
         context = ClaudeContext(requests)
-        context.play(before_damage(self.steps, file), file)
+        context.play(before_missing_call(self._steps(file), file), file)
         turns = context.transcript.turns
         return Trajectory(turns, model=context.model, agent="claude-code", trailing=context.trailing) if turns else None
 
@@ -72,34 +78,41 @@ def _threads(file: LogFile, requests: Requests) -> list[Thread]:
     thread_of: dict[Hashable, Thread] = {}
     newest: dict[Hashable, Thread] = {}
     seen = set()
-    has_lost_lines = False
-    for line, follows_gap in records_with_gaps(file):
-        has_lost_lines = has_lost_lines or follows_gap
-        requests.take(line)
-        if "uuid" not in line or "parentUuid" not in line or (line.get("sessionId"), line["uuid"]) in seen:
+    damaged: list[LogLine] = []  # those that may have been a reply or a prompt
+    unplaced: dict[Thread, int] = {}  # for each thread, where in `damaged` those after its last line start
+    for line in lines_of(file):
+        record = line.record
+        if line.damage:
+            damaged += [line] if meaning_of(line).role not in ("result", "other") else []
             continue
-        seen.add((line.get("sessionId"), line["uuid"]))
-        speaker = bool(line.get("isSidechain")), line.get("agentId")
-        parent = line["parentUuid"] or line.get("logicalParentUuid")
+        requests.take(record)
+        if "uuid" not in record or "parentUuid" not in record or (record.get("sessionId"), record["uuid"]) in seen:
+            continue
+        seen.add((record.get("sessionId"), record["uuid"]))
+        speaker = bool(record.get("isSidechain")), record.get("agentId")
+        parent = record["parentUuid"] or record.get("logicalParentUuid")
         thread = thread_of.get((speaker, parent))
-        if thread is None and (parent or line.get("subtype") == "compact_boundary"):
-            thread = newest.get((speaker, line.get("sessionId")))
-            # Sound files also name parents that they do not hold.
-            line["followsLostLine"] = has_lost_lines and bool(line["parentUuid"])
-            has_lost_lines = False
+        lacks_parent = thread is None and bool(parent or record.get("subtype") == "compact_boundary")
+        if lacks_parent:
+            thread = newest.get((speaker, record.get("sessionId")))
         if thread is None:
             threads.append(thread := Thread())
-        thread_of[speaker, line["uuid"]] = newest[speaker, line.get("sessionId")] = thread
+        if lacks_parent and damaged:  # sound files also name parents that they do not hold
+            thread.lines.append(worst_of(damaged))
+        thread_of[speaker, record["uuid"]] = newest[speaker, record.get("sessionId")] = thread
         thread.take(line, file)
+        unplaced[thread] = len(damaged)
+    for thread, start in unplaced.items():
+        thread.lines += damaged[start : start + 1]
     return threads
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
     requests = Requests()
     for thread in _threads(file, requests):
-        if not thread.steps:
+        if not (records := thread.records):
             continue
-        first, last = thread.steps[0].lines[0], thread.steps[-1].lines[0]
+        first, last = records[0], records[-1]
         session, parent = last.get("sessionId"), None
         if first.get("isSidechain"):
             agent_id = first.get("agentId") or first["uuid"]

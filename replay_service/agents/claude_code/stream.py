@@ -9,7 +9,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from replay_service.agents.claude_code import log
-from replay_service.agents.claude_code.context import Requests, blocks_of
+from replay_service.agents.claude_code.context import Requests
+from replay_service.agents.claude_code.damage import meaning_of
+from replay_service.agents.common.lost_lines import LogLine, lines_of
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig
 from replay_service.agents.profile import LoggedTrial, Neighbours
@@ -25,19 +27,26 @@ class _Stream:
     def __init__(self, session: str | None) -> None:
         self.session = session
         self.threads: defaultdict[str | None, log.Thread] = defaultdict(log.Thread)  # by the call that started each
+        self._running: set[str | None] = {None}  # the threads that a damaged line may belong to
         self._seen: set[str] = set()
         self._streaming: dict[str | None, Any] = {}  # by thread, the id of the reply that is coming
 
-    def take(self, event: dict[str, Any], file: LogFile) -> None:
+    def take(self, line: LogLine, file: LogFile) -> None:
+        event = line.record
+        if line.damage:
+            for call in self._running if meaning_of(line).role != "other" else ():
+                self.threads[call].lines.append(line)
+            return
         call, uuid = event.get("parent_tool_use_id"), event.get("uuid") or f"line {len(self._seen)}"
         if uuid in self._seen:
             return
         self._seen.add(uuid)
-        line = {**event, "uuid": uuid, "isMeta": event.get("isSynthetic")}
+        line = LogLine(line.number, {**event, "uuid": uuid, "isMeta": event.get("isSynthetic")})
         if event.get("type") == "stream_event":
             self._take_partial(event["event"], call)
-        elif event.get("type") in ("user", "assistant") or event.get("subtype") == "compact_boundary":
+        elif event.get("type") in ("user", "assistant", "result") or event.get("subtype") == "compact_boundary":
             self.threads[call].take(line, file)
+            self._running |= {call, *(block.get("id") for block in _blocks(event) if dig(block, "input", "prompt"))}
             self._close_sub_agent(line, file)
 
     def _take_partial(self, event: dict[str, Any], call: str | None) -> None:
@@ -45,26 +54,30 @@ class _Stream:
         if event.get("type") == "message_start":
             self._streaming[call] = dig(event, "message", "id")
         elif event.get("type") == "message_delta":
-            for step in reversed(self.threads[call].steps):
-                if step.lines[0]["type"] == "assistant":
-                    if (message := step.lines[-1]["message"]).get("id") == self._streaming.get(call):
+            for _, record, damage in reversed(self.threads[call].lines):
+                if not damage and record["type"] == "assistant":
+                    if (message := record["message"]).get("id") == self._streaming.get(call):
                         message["stop_reason"] = dig(event, "delta", "stop_reason")
                         message["usage"] = {**(message.get("usage") or {}), **(event.get("usage") or {})}
                     return
 
-    def _close_sub_agent(self, line: dict[str, Any], file: LogFile) -> None:
+    def _close_sub_agent(self, line: LogLine, file: LogFile) -> None:
         """A sub-agent's closing reply is printed only as the result of the call that started it."""
-        content, report = dig(line, "message", "content"), dig(line, "tool_use_result", "content")
-        call = dig(content[0], "tool_use_id") if isinstance(content, list) and content else None
-        if call and report and dig(line, "tool_use_result", "agentId"):
-            steps = self.threads[call].steps
-            if not steps or steps[-1].lines[0]["type"] != "assistant":
-                reply = {"role": "assistant", "content": report}
-                self.threads[call].take({"type": "assistant", "uuid": f"{call} report", "message": reply}, file)
+        call = next((block.get("tool_use_id") for block in _blocks(line.record)), None)
+        report = dig(line.record, "tool_use_result", "content")
+        if call and report and dig(line.record, "tool_use_result", "agentId"):
+            self._running.discard(call)
+            records = self.threads[call].records
+            if not records or records[-1]["type"] != "assistant":
+                reply = {
+                    "type": "assistant",
+                    "uuid": f"{call} report",
+                    "message": {"role": "assistant", "content": report},
+                }
+                self.threads[call].take(LogLine(line.number, reply), file)
 
     def runs(self, file: LogFile) -> Iterator[Trajectory]:
-        steps = [step for thread in self.threads.values() for step in thread.steps]
-        blocks = [block for step in steps if step.lines[0]["type"] == "assistant" for block in blocks_of(step)]
+        blocks = [block for thread in self.threads.values() for record in thread.records for block in _blocks(record)]
         prompts = {block.get("id"): dig(block, "input", "prompt") for block in blocks}
         for call, thread in self.threads.items():
             if call and thread.lacks_prompt and prompts.get(call):
@@ -73,7 +86,7 @@ class _Stream:
                 continue
             run = replace(run, session=self.session)
             if call:
-                file.line = thread.steps[0].number
+                file.line = thread.lines[0].number
                 file.warn("a sub-agent's text and thinking may be missing from this output: its own file has them")
                 turns = tuple(replace(turn, rebuilt=True) for turn in run.turns)
                 yield replace(run, turns=turns, session=f"{self.session}/{call}", parent_session=self.session)
@@ -81,14 +94,25 @@ class _Stream:
                 yield replace(run, key=self.session or file.path.stem) if thread.lacks_prompt else run
 
 
+def _blocks(event: dict[str, Any]) -> list[dict[str, Any]]:
+    content = dig(event, "message", "content")
+    return content if isinstance(content, list) else []
+
+
 def _read(file: LogFile) -> Iterator[Trajectory]:
     streams: dict[str | None, _Stream] = {}
     session = None
-    for event in file.records():
-        session = event.get("session_id") or session
+    early: list[LogLine] = []  # damaged lines before any session is named
+    for line in lines_of(file):
+        session = line.record.get("session_id") or session
+        if line.damage and not streams:
+            early.append(line)
+            continue
         if session not in streams:
             streams[session] = _Stream(session)
-        streams[session].take(event, file)
+        for taken in (*early, line):
+            streams[session].take(taken, file)
+        early = []
     for stream in streams.values():
         yield from stream.runs(file)
 

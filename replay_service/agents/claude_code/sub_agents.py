@@ -28,7 +28,7 @@ def _prompts_in(files: tuple[tuple[Path, int], ...]) -> dict[tuple[str, str], st
     for path, _ in files:
         by_call: dict[str, Any] = {}
         try:
-            for line in quietly(path).records():
+            for line in quietly(path, one_record_a_line=True).records():
                 content = dig(line, "message", "content")
                 blocks = content if isinstance(content, list) else []
                 by_call |= {str(dig(block, "id")): dig(block, "input", "prompt") for block in blocks}

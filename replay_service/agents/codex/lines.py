@@ -1,8 +1,9 @@
 """The lines of a rollout that count: not those that the user undid, nor those from a damaged reply on."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from replay_service.agents.common.lost_lines import ANY_LOST_LINES, OTHER, UNKNOWN, LogLine, Meaning, before_lost_reply
 from replay_service.agents.common.values import dig
 from replay_service.dialects import responses
 from replay_service.dialects.base import objects, text_of
@@ -19,49 +20,78 @@ AGENTS_FILE = "# AGENTS.md instructions"
 _CONTEXT_STARTS = (AGENTS_FILE, *(f"<{tag}>" for tag in (*INJECTED_TAGS, "skill", "user_shell_command")))
 _TASK_EDGES = ("task_started", "task_complete", "turn_aborted")
 
-
-class RolloutLine(NamedTuple):
-    number: int | None
-    record: dict[str, Any]
-    follows_gap: bool
-
-    @property
-    def item(self) -> dict[str, Any]:
-        return self._payload_of("response_item")
-
-    @property
-    def event(self) -> dict[str, Any]:
-        return self._payload_of("event_msg")
-
-    def _payload_of(self, kind: str) -> dict[str, Any]:
-        payload = self.record.get("payload")
-        return payload if self.record.get("type") == kind and isinstance(payload, dict) else {}
+_UNDO = "thread_rolled_back"
+_HARMLESS = (OTHER, Meaning("result"))
 
 
-def lines_that_count(lines: Sequence[RolloutLine], file: LogFile) -> list[RolloutLine]:
-    kept: list[RolloutLine] = []
+def item_of(line: LogLine) -> dict[str, Any]:
+    return _payload_of(line, "response_item")
+
+
+def _event_of(line: LogLine) -> dict[str, Any]:
+    return _payload_of(line, "event_msg")
+
+
+def _payload_of(line: LogLine, kind: str) -> dict[str, Any]:
+    payload = line.record.get("payload")
+    return payload if line.record.get("type") == kind and isinstance(payload, dict) else {}
+
+
+def is_result(item: dict[str, Any]) -> bool:
+    return str(item.get("type")).endswith("_output")
+
+
+def lines_that_count(lines: Sequence[LogLine], file: LogFile) -> Sequence[LogLine]:
+    kept: list[LogLine] = []
     total_usage = None
-    for line in _before_damage(lines, file):
-        file.line = line.number
-        if line.event.get("type") == "thread_rolled_back":
-            del kept[_start_of_last_prompts(kept, line.event["num_turns"]) :]
-        elif line.event.get("type") != "token_count":
+    for line in _without_false_alarms(lines):
+        file.line, event = line.number, _event_of(line)
+        if undone := _undone_prompts(line, kept, is_last=line is lines[-1]):
+            start = _start_of_last_prompts(kept, undone)
+            # If a lost line was a prompt, more was taken back here than the user undid.
+            doubts = [other for other in (*kept[start:], line) if other.damage and _of_damaged(other) not in _HARMLESS]
+            kept[start:] = [LogLine(other.number, {}, ANY_LOST_LINES) for other in doubts]
+        elif line.damage or event.get("type") != "token_count":
             kept.append(line)
         # The event is also sent for rate limits alone, and then repeats the last figures.
-        elif (total := dig(line.event, "info", "total_token_usage")) and total != total_usage:
+        elif (total := dig(event, "info", "total_token_usage")) and total != total_usage:
             total_usage = total
             kept.append(line)
-    return kept
+    return before_lost_reply(kept, _Meanings().of, file)
 
 
-def _start_of_last_prompts(lines: Sequence[RolloutLine], count: int) -> int:
+def _undone_prompts(line: LogLine, before: Sequence[LogLine], is_last: bool) -> int:
+    """How many prompts the line takes back. An unreadable one between two tasks may have taken back the last."""
+    event = _event_of(line)
+    if event.get("type") == _UNDO:
+        return len(before) if line.damage else int(event["num_turns"])
+    if line.damage and _of_damaged(line) == UNKNOWN and before and not is_last:
+        return _event_of(before[-1]).get("type") in ("task_complete", "turn_aborted")
+    return 0
+
+
+def _without_false_alarms(lines: Sequence[LogLine]) -> Iterator[LogLine]:
+    """Recent releases number their lines, which shows that a damaged one held no record, or only one."""
+    for position, line in enumerate(lines):
+        if line.damage and 0 < position < len(lines) - 1:
+            before, after = (lines[position + side].record.get("ordinal") for side in (-1, 1))
+            is_alone = not (lines[position - 1].damage or lines[position + 1].damage)
+            lost = after - before - 1 if is_alone and isinstance(before, int) and isinstance(after, int) else None
+            if lost == 0:
+                continue
+            if lost == 1:
+                line = line._replace(damage=line.damage._replace(may_be_several=False))
+        yield line
+
+
+def _start_of_last_prompts(lines: Sequence[LogLine], count: int) -> int:
     """The context that came with a prompt goes with it, except for that of the first."""
-    prompts = [position for position, line in enumerate(lines) if _is_prompt(line.item)]
+    prompts = [position for position, line in enumerate(lines) if _is_prompt(item_of(line))]
     if count <= 0 or not prompts:
         return len(lines)
     start = prompts[max(len(prompts) - count, 0)]
     for position in reversed(range(prompts[0], start)):
-        if item := lines[position].item:
+        if item := item_of(lines[position]):
             if not _is_context(item):
                 break
             if not text_of(item.get("content")).startswith("<turn_aborted>"):
@@ -79,57 +109,42 @@ def _is_context(item: dict[str, Any]) -> bool:
     return item.get("role") == "developer"
 
 
-def _before_damage(lines: Sequence[RolloutLine], file: LogFile) -> Sequence[RolloutLine]:
-    """Most lost lines are events, and cost nothing. A reply that lost an item must not be served, nor skipped."""
-    gaps = [position for position, line in enumerate(lines) if line.follows_gap]
-    sign = _first_sign_of_loss(lines, file, has_gaps=bool(gaps))
-    if sign is None:
-        return lines
-    file.line = lines[sign].number
-    file.warn("a line of a reply is missing, so the run ends before that reply")
-    # An event that repeats a text comes just before or after its item.
-    end = max((gap for gap in gaps if gap <= sign + bool(lines[sign].event)), default=sign)
-    end -= end - 1 in gaps  # a spliced line marks two records, and the loss may be before either
-    if end not in gaps:  # the lost call may be one of several
-        while end and (not lines[end - 1].item or str(lines[end - 1].item.get("type")).endswith("_output")):
-            end -= 1
-    while end and lines[end - 1].event.get("type") not in _TASK_EDGES:
-        if (item := lines[end - 1].item) and not responses.is_model_item(item):
-            break
-        end -= 1
-    return lines[:end]
+class _Meanings:
+    """What each line is, asked in order. A reply is a run of the model's items with no input or token count between."""
+
+    def __init__(self) -> None:
+        self._reply = 0
+
+    def of(self, line: LogLine) -> Meaning:
+        meaning = _of_damaged(line) if line.damage else self._of_whole(line)
+        is_count = line.record.get("type") == "token_usage_record" or _event_of(line).get("type") == "token_count"
+        if meaning.role in ("prompt", "result") or meaning.ends_reply or (is_count and not line.damage):
+            self._reply += 1
+        return meaning
+
+    def _of_whole(self, line: LogLine) -> Meaning:
+        item = item_of(line)
+        if line.record.get("type") == "compacted":
+            history = filter(responses.is_model_item, objects(line.record["payload"], "replacement_history"))
+            return Meaning("other", [kept.get("call_id") or kept.get("id") for kept in history], ends_reply=True)
+        if is_result(item):
+            return Meaning("result", [item.get("call_id")])
+        if responses.is_model_item(item):
+            call = item.get("call_id") or (item.get("id") if item.get("type") == "local_shell_call" else None)
+            return Meaning("reply", [call] if call else [], self._reply)
+        if _is_prompt(item):
+            return Meaning("prompt")
+        return Meaning("other", ends_reply=_event_of(line).get("type") in _TASK_EDGES)
 
 
-def _first_sign_of_loss(lines: Sequence[RolloutLine], file: LogFile, has_gaps: bool) -> int | None:
-    """A result of no call, or an event that repeats text or reasoning which no item holds."""
-    ids, texts = set(), set()
-    for line in lines:
-        file.line = line.number
-        compacted = line.record["payload"] if line.record.get("type") == "compacted" else {}
-        for item in filter(responses.is_model_item, [line.item, *objects(compacted, "replacement_history")]):
-            ids |= {item.get("call_id"), item.get("id")}
-            texts.add(text_of(item.get("content")).strip() if has_gaps else "")
-    for position, line in enumerate(lines):
-        file.line = line.number
-        call_id = line.item.get("call_id") if str(line.item.get("type")).endswith("_output") else None
-        if (call_id and call_id not in ids) or (has_gaps and _repeats_lost_item(line.event, ids, texts)):
-            return position
-    return None
-
-
-def _repeats_lost_item(event: dict[str, Any], ids: set[Any], texts: set[str]) -> bool:
-    if dig(event, "item", "type") == "Reasoning":
-        return event["item"].get("id") not in ids
-    said = _repeated_text(event)
-    return bool(said) and not any(said in text for text in texts)
-
-
-def _repeated_text(event: dict[str, Any]) -> str:
-    """Its first line only: events leave out citations and plans."""
-    if event.get("type") == "agent_message":
-        text = text_of(event.get("message"))
-    elif dig(event, "item", "type") == "AgentMessage":
-        text = "".join(block.get("text") or "" for block in objects(event["item"], "content"))
-    else:
-        return ""
-    return text.strip().partition("\n")[0]
+def _of_damaged(line: LogLine) -> Meaning:
+    kind, item, event = line.record.get("type"), item_of(line), _event_of(line).get("type")
+    if is_result(item):
+        return Meaning("result")
+    if item.get("role") in ("user", "developer") or event == _UNDO or kind == "session_meta":
+        return Meaning("prompt")
+    if kind == "compacted" or event in ("turn_aborted", "error"):  # these tell what the reply before them was
+        return Meaning("reply")
+    if item.get("role") == "assistant" or item.get("type") not in (None, "message"):
+        return Meaning("reply")
+    return UNKNOWN if kind in (None, "response_item") or (kind == "event_msg" and event is None) else OTHER

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service.agents.codex.lines import RolloutLine, lines_that_count
-from replay_service.agents.common.lost_lines import records_with_gaps
+from replay_service.agents.codex.lines import is_result, item_of, lines_that_count
+from replay_service.agents.common.lost_lines import LogLine, lines_of
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, moment_of, timing_of
 from replay_service.dialects import responses
@@ -96,7 +96,7 @@ class _Rollout:
                 self._ready_at = time
 
     def _take_input(self, item: dict[str, Any]) -> None:
-        self._close()
+        self.close_reply()
         if item.get("type") == "additional_tools":
             self._flush()
             self._tools += _tools_in([item])
@@ -142,7 +142,7 @@ class _Rollout:
             case "task_started" | "task_complete" | "turn_aborted" | "error" as kind:
                 if self._reply and not self._reply.closed and self._reply.usage is None:
                     self._reply.broke_off = kind in ("turn_aborted", "error") or bool(event.get("error"))
-                self._close()
+                self.close_reply()
                 self._ready_at, self._early_usage, self._is_mid_task = time, None, False
 
     def _take_usage(self, counts: Any, time: float | None) -> None:
@@ -152,11 +152,11 @@ class _Rollout:
             return
         if self._reply and self._reply.usage is None:
             self._reply.usage = usage
-            self._close()
+            self.close_reply()
         else:  # early releases write a reply's items only after its usage
             self._early_usage = usage, time
 
-    def _close(self) -> None:
+    def close_reply(self) -> None:
         if self._reply:
             self._reply.closed = True
 
@@ -249,13 +249,16 @@ def _recognises(record: dict[str, Any]) -> bool:
     return record.get("type") in ("session_meta", "response_item") and "payload" in record
 
 
-def _rollouts(file: LogFile) -> list[tuple[dict[str, Any], list[RolloutLine]]]:
+def _rollouts(file: LogFile) -> list[tuple[dict[str, Any], list[LogLine]]]:
     """Each header with its lines."""
-    rollouts: list[tuple[dict[str, Any], list[RolloutLine]]] = []
+    rollouts: list[tuple[dict[str, Any], list[LogLine]]] = []
     ancestors: set[str] = set()
-    for logged, follows_gap in records_with_gaps(file):
-        record = _enveloped(logged)
-        if record.get("type") == "session_meta":
+    is_bare = False
+    for line in lines_of(file):
+        # What is left of a line lacks its payload, as a bare item does.
+        is_bare = is_bare if line.damage else "payload" not in line.record
+        record = _enveloped(line.record) if is_bare else line.record
+        if record.get("type") == "session_meta" and not line.damage:
             meta = record["payload"]
             if not rollouts or meta.get("id") not in ancestors:  # a fork repeats the headers of its ancestors
                 rollouts.append((meta, []))
@@ -263,7 +266,7 @@ def _rollouts(file: LogFile) -> list[tuple[dict[str, Any], list[RolloutLine]]]:
             ancestors |= {meta.get("forked_from_id")} - {None}
         elif not rollouts:
             rollouts.append(({}, []))
-        rollouts[-1][1].append(RolloutLine(file.line, record, follows_gap))
+        rollouts[-1][1].append(line._replace(record=record))
     return rollouts
 
 
@@ -272,7 +275,10 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
         rollout = _Rollout(meta, file)
         for line in lines_that_count(lines, file):
             file.line = line.number
-            rollout.take(line.record)
+            if not line.damage:
+                rollout.take(line.record)
+            elif is_result(item_of(line)):
+                rollout.close_reply()
         yield rollout.trajectory()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from replay_service.agents.common.chatlog import ChatLog, once_each
-from replay_service.agents.common.gaps import up_to_lost_reply
+from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, LogLine, Meaning, before_lost_reply, lines_of
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, moment_of, timing_of
 from replay_service.dialects import gemini
@@ -159,19 +159,47 @@ def _split(message: dict[str, Any]) -> list[dict[str, Any]]:
     return replies
 
 
-def _sessions(file: LogFile) -> Iterator[list[dict[str, Any]]]:
+def _sessions(file: LogFile) -> Iterator[list[LogLine]]:
     """Each as its header and then its changes. Files that were joined hold several."""
-    changes: list[dict[str, Any]] = []
-    for record in file.records():
-        if changes and record.get("sessionId") not in (None, changes[0].get("sessionId")):
-            yield changes
-            changes = []
-        changes += [record, *(reply for message in objects(record, "messages") for reply in _split(message))]
-    yield changes
+    lines: list[LogLine] = []
+    for line in lines_of(file):
+        if lines and line.record.get("sessionId") not in (None, lines[0].record.get("sessionId")):
+            yield lines
+            lines = []
+        messages = [] if line.damage else objects(line.record, "messages")
+        lines += [line, *(LogLine(line.number, reply) for message in messages for reply in _split(message))]
+    yield lines
+
+
+def _meaning_of(line: LogLine) -> Meaning:
+    record, kind = line.record, line.record.get("type")
+    if kind == "gemini":
+        return Meaning("reply", _call_ids(record), record.get("id"))
+    if kind == "user":
+        parts = _parts(record.get("content"))
+        results = [dig(part, "functionResponse", "id") for part in parts if "functionResponse" in part]
+        return Meaning("result", results) if results else Meaning("prompt")
+    if line.damage:
+        return OTHER if kind or dig(record, "$set", "lastUpdated") else UNKNOWN
+    return Meaning("other", [call for message in dig(record, "$set", "messages") or () for call in _call_ids(message)])
+
+
+def _call_ids(message: dict[str, Any]) -> list[Any]:
+    calls = [part["functionCall"] for part in _parts(message.get("content")) if "functionCall" in part]
+    return [call.get("id") for call in (*calls, *objects(message, "toolCalls"))]
+
+
+def _sound_changes(lines: list[LogLine], file: LogFile) -> list[dict[str, Any]]:
+    """Those before any reply that lost a line, and later ones that undo some of them."""
+    sound = before_lost_reply(lines, _meaning_of, file)
+    changes = [line.record for line in sound if not line.damage]
+    ids = {change["id"] for change in changes if "id" in change}
+    return changes + [line.record for line in lines[len(sound) :] if line.record.get("$rewindTo") in ids]
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
-    for changes in _sessions(file):
+    for lines in _sessions(file):
+        header, changes = lines[0].record, _sound_changes(lines, file)
         session, log = _ChatSession(changes), ChatLog(warn=once_each(file))
         seen: list[Message] = []
         for history, length, turn in session.calls.values():
@@ -179,15 +207,14 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
             log.report(log.reply(turn))
             seen = history[: length + 1]
         _bring_up_to(log, seen, session.messages)
-        run = Trajectory(
+        yield Trajectory(
             log.turns,
             model=next((change["model"] for change in changes if change.get("model")), None),
             agent=NAME,
-            session=changes[0]["sessionId"],
-            parent_session=file.path.parent.name if changes[0].get("kind") == "subagent" else None,
+            session=header.get("sessionId"),
+            parent_session=file.path.parent.name if header.get("kind") == "subagent" else None,
             trailing=log.trailing,
         )
-        yield up_to_lost_reply(run, file.warn)
 
 
 def _bring_up_to(log: ChatLog, seen: list[Message], history: list[Message]) -> None:
@@ -199,10 +226,17 @@ def _bring_up_to(log: ChatLog, seen: list[Message], history: list[Message]) -> N
         log.add(*history)
 
 
+def _recognises(record: dict[str, Any]) -> bool:
+    """By its header, or by a reply where the header is lost."""
+    is_reply = record.get("type") == "gemini" and record.keys() >= {"id", "timestamp", "content"}
+    return is_reply or record.keys() >= {"sessionId", "projectHash"}
+
+
 READER = Reader(
     name=NAME,
-    recognises=lambda record: "sessionId" in record and "projectHash" in record,
+    recognises=_recognises,
     read=_read,
-    marks=rb'"projectHash"\s*:',
+    marks=rb'"projectHash"\s*:|"type"\s*:\s*"gemini"',
+    after_preamble=True,
     one_record_a_line=True,
 )

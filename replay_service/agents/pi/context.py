@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from replay_service import jsontext
+from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, LogLine, Meaning
 from replay_service.agents.common.values import dig, moment_of, seconds_of, timing_of, tools_of
 from replay_service.dialects.base import count_in, objects, text_of
 from replay_service.files.history import Transcript
@@ -31,7 +32,6 @@ class SessionEntry:
     line: int | None
     id: Any
     record: dict[str, Any]
-    follows_gap: bool = False
 
     @property
     def role(self) -> Any:
@@ -48,6 +48,18 @@ class SessionEntry:
         )
 
 
+def meaning_of(line: LogLine) -> Meaning:
+    message = line.record.get("message")
+    role = dig(message, "role") or line.record.get("type")
+    if role == "assistant":
+        return Meaning("reply", [block.get("id") for block in _calls_in(message)])
+    if role == "toolResult":
+        return Meaning("result", [dig(message, "toolCallId")])
+    if role in _PROMPTS or (line.damage and role in ("compaction", "context_edit", "session")):
+        return Meaning("prompt")
+    return UNKNOWN if line.damage and role in (None, "message") else OTHER
+
+
 class PiContext:
     def __init__(self, file: LogFile) -> None:
         self._file = file
@@ -62,29 +74,13 @@ class PiContext:
         self._api = ""
 
     def play(self, entries: Sequence[SessionEntry]) -> None:
-        dropped, follows_gap = _dropped_replies(entries), False
+        dropped = _dropped_replies(entries)
         for self._position, entry in enumerate(entries):
             self._file.line = entry.line
             self._positions[entry.id] = self._position
-            follows_gap = follows_gap or entry.follows_gap
-            if self._shows_lost_reply(entry, follows_gap):
-                self._file.warn("a reply is missing, so the run ends before it")
-                break
-            follows_gap = follows_gap and entry.role not in ("assistant", "toolResult", *_PROMPTS)
             if self._position not in dropped and dig(entry.record, "message", "model") not in _NO_MODELS:
                 self._take(entry.record)
         self.transcript.messages = [message for _, message in self._history]
-
-    def _shows_lost_reply(self, entry: SessionEntry, follows_gap: bool) -> bool:
-        """A result of no call, or a prompt after a gap where a reply was due."""
-        if entry.role == "toolResult":
-            logged = entry.record["message"]["toolCallId"]
-            call_id = _call_id(logged, self._api)
-            if call_id in self._unanswered or logged in self._failed_calls:
-                return False
-            return not any(call.id == call_id for _, earlier in self._history for call in earlier.calls)
-        is_due = bool(self._history) and self._history[-1][1].role in ("user", "tool") and not self._unanswered
-        return follows_gap and is_due and entry.role in _PROMPTS
 
     def _take(self, entry: dict[str, Any]) -> None:
         match entry.get("type"):

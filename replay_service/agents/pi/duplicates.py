@@ -55,7 +55,7 @@ def _session_id(path: Path) -> bytes | None:
 def _is_event_log(path: Path) -> bool:
     """A damaged file reports itself when its turn comes."""
     try:
-        return log.is_event_log(quietly(path))
+        return log.is_event_log(quietly(path, one_record_a_line=True))
     except LogError:
         return False
 
