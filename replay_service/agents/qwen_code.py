@@ -42,7 +42,7 @@ def _opening_of(record: dict[str, Any]) -> tuple[Message, ...]:
 def _read(file: LogFile) -> Iterator[Trajectory]:
     for (session, helper), lines in _conversations(file):
         log, model, timing = ChatLog(warn=once_each(file)), None, None
-        kept = _merged([line.record for line in before_lost_reply(lines, _Meanings().of, file) if not line.damage])
+        kept = _merged([line.record for line in before_lost_reply(lines, _QwenMeanings().of, file) if not line.damage])
         opening = _opening_of(kept[0]) if kept else ()
         log.add(*opening)
         for record in kept:
@@ -94,7 +94,7 @@ def _conversations(file: LogFile) -> list[tuple[tuple[str, str | None], list[Log
     return conversations
 
 
-class _Meanings:
+class _QwenMeanings:
     """What each line is, asked in order. Only a sub-agent's replies take several lines."""
 
     def __init__(self) -> None:

@@ -57,7 +57,7 @@ def lines_that_count(lines: Sequence[LogLine], file: LogFile) -> Sequence[LogLin
         elif (total := dig(event, "info", "total_token_usage")) and total != total_usage:
             total_usage = total
             kept.append(line)
-    return before_lost_reply(kept, _Meanings().of, file)
+    return before_lost_reply(kept, _RolloutMeanings().of, file)
 
 
 def _undone_prompts(line: LogLine, before: Sequence[LogLine], is_last: bool) -> int:
@@ -109,7 +109,7 @@ def _is_context(item: dict[str, Any]) -> bool:
     return item.get("role") == "developer"
 
 
-class _Meanings:
+class _RolloutMeanings:
     """What each line is, asked in order. A reply is a run of the model's items with no input or token count between."""
 
     def __init__(self) -> None:

@@ -55,7 +55,7 @@ def before_lost_reply(
     steps = []
     for position, line in enumerate(lines):
         file.line = line.number
-        steps.append(_Step(position, meaning_of(line), line.damage))
+        steps.append(_ReadLine(position, meaning_of(line), line.damage))
     found = _first_loss(steps)
     if found is None:
         return lines
@@ -66,26 +66,26 @@ def before_lost_reply(
     return lines[:end]
 
 
-class _Step(NamedTuple):
+class _ReadLine(NamedTuple):
     position: int
     meaning: Meaning
     damage: Damage | None
 
 
 @dataclass
-class _Reply:
+class _OpenReply:
     start: int
     key: Hashable  # None: it is one line
     calls: list[Any] = field(default_factory=list)  # those without a result so far
     is_whole: bool = False
 
 
-def _first_loss(steps: Sequence[_Step]) -> tuple[int, int] | None:
+def _first_loss(steps: Sequence[_ReadLine]) -> tuple[int, int] | None:
     """The position of the first sign of a loss, and the position at which the run must end."""
     calls = {call for step in steps if step.meaning.role != "result" for call in step.meaning.calls} | {None}
     in_pieces = any(step.meaning.reply is not None for step in steps)
     steps = [step for step in steps if step.meaning.role != "other" or step.meaning.ends_reply]
-    reply: _Reply | None = None
+    reply: _OpenReply | None = None
     before: str | None = None  # the role of the last line that said something
     for index, (position, meaning, damage) in enumerate(steps):
         if damage and meaning.role not in ("result", "other"):
@@ -94,7 +94,7 @@ def _first_loss(steps: Sequence[_Step]) -> tuple[int, int] | None:
                 return position, reply.start if reply and gap.may_be_part_of(reply) else position
         elif meaning.role == "reply":
             if reply is None or meaning.reply is None or meaning.reply != reply.key:
-                reply = _Reply(position, meaning.reply)
+                reply = _OpenReply(position, meaning.reply)
             reply.calls += [call for call in meaning.calls if call not in reply.calls]
             reply.is_whole = meaning.reply is None
         elif meaning.role == "result" and not damage:
@@ -112,7 +112,9 @@ def _first_loss(steps: Sequence[_Step]) -> tuple[int, int] | None:
 class _Gap:
     """A damaged line, with what lies around it."""
 
-    def __init__(self, role: str, damage: Damage, before: str | None, reply: _Reply | None, rest: Sequence[_Step]):
+    def __init__(
+        self, role: str, damage: Damage, before: str | None, reply: _OpenReply | None, rest: Sequence[_ReadLine]
+    ):
         self._role, self._is_one_line, self._before, self._reply = role, not damage.may_be_several, before, reply
         said = [step.meaning for step in rest if step.meaning.role != "other"]
         self._after = said[0].role if said else None
@@ -137,7 +139,7 @@ class _Gap:
             return self._lacks_a_result or (not in_pieces and self._before in ("prompt", "result"))
         return False
 
-    def may_be_part_of(self, reply: _Reply) -> bool:
+    def may_be_part_of(self, reply: _OpenReply) -> bool:
         if self._reply_goes_on:
             return True
         if reply.is_whole or self._role == "prompt":
