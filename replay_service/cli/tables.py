@@ -100,7 +100,7 @@ def _trial_lists(report: "Report") -> dict[str, list[list[str]]]:
     )
     lists: dict[str, list[list[str]]] = {title: [] for title in titles}
     for trial in report.trials:
-        name = f"at {trial.concurrency}, {name_of(trial)}"
+        name = f"at concurrency {trial.concurrency}, {name_of(trial)}"
         if trial.changed:
             lists["Changed"].append(_changed(name, trial))
             continue

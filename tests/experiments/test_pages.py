@@ -314,6 +314,15 @@ def test_attempts_and_sub_agents_are_linked(browse):
     assert "ay done" in browser.click("The main run").texts("tag", "pre")
 
 
+def test_a_recording_shows_its_reward_and_its_file(browse):
+    browser = browse(task("a", reward=0.0, source="jobs/<b>/log.json"), trajectory(user("No verdict."), turn("ok")))
+    unjudged = browser.page.link("No verdict.")
+    assert "jobs/<b>/log.json" in browser.click("Fix it").texts("tag", "code")
+    assert "· reward 0" in browser.html
+    browser.open(unjudged)
+    assert "· reward" not in browser.html
+
+
 @pytest.mark.parametrize("filler", ["", WORDS], ids=["short", "long"])
 def test_a_miss_links_to_the_nearest_recording_with_the_difference_marked(browse, filler):
     text = f"{filler} Paint the {{}} fence before the {{}} comes. {filler}"

@@ -62,6 +62,6 @@ def test_a_sandbox_that_fails_above_four_shows_at_eight(tmp_path, monkeypatch):
     ]
     assert status == 1
     assert (
-        "at 8, demo__task-7, turn 2, with the result of turn 1: "
+        "at concurrency 8, demo__task-7, turn 2, with the result of turn 1: "
         "tool 'bash' gave exit 28, but exit 0 in the recording: sh install.sh"
     ) in cli("report", place.out)[1]

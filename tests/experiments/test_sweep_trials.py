@@ -54,9 +54,9 @@ def test_the_table_shows_the_drop_and_names_its_cause(swept):
         ["1", "85.7%", "6/7", "1", "0"],
         ["3", "71.4%", "5/7", "1", "1"],
     ]
-    assert "at 3, fragile, turn 2, with the result of turn 1: tool 'bash' gave exit 1" in swept.output
-    assert "at 1, lazy: 1 of 3 turns" in swept.output
-    assert "at 1, chatty: agent exit 0, misses: 1; see levels/1/0004-chatty/" in swept.output
+    assert "at concurrency 3, fragile, turn 2, with the result of turn 1: tool 'bash' gave exit 1" in swept.output
+    assert "at concurrency 1, lazy: 1 of 3 turns" in swept.output
+    assert "at concurrency 1, chatty: agent exit 0, misses: 1; see levels/1/0004-chatty/" in swept.output
     assert swept.status == 1
 
 
