@@ -128,8 +128,7 @@ def _usage(usage: _StoredUsage | None) -> Usage | None:
 
 def _trial_of(log: Path) -> LoggedTrial | None:
     """`<id>__<suffix>/agent/pi-*.log`, with or without Harbor's `result.json`."""
-    folder = log.parent.resolve()
-    if not (folder.name == "agent" and log.name.startswith("pi-") and ".log" in log.suffixes):
+    if not (log.name.startswith("pi-") and ".log" in log.suffixes and (folder := log.parent.resolve()).name == "agent"):
         return None
     if trial := harbor_trial(log):
         return dataclasses.replace(trial, marker_wins=True)

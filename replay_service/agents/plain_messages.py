@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service.agents import mini_swe_agent
 from replay_service.agents.common.chatlog import ChatLog, messages_of, once_each
 from replay_service.agents.common.reader import Reader, rows_of
 from replay_service.agents.common.requestlog import RequestLog, UnknownResponse, reply_in
@@ -19,6 +18,7 @@ from replay_service.agents.common.values import (
     timing_of,
     tools_of,
 )
+from replay_service.agents.mini_swe_agent import log as mini_swe_agent
 from replay_service.agents.profile import Profile
 from replay_service.dialects.base import objects, optional
 from replay_service.files.records import LogFile

@@ -88,6 +88,14 @@ class LogFile:
         """As `records`, but an array stays whole: for formats in which one array is one run."""
         return self._values(Any)
 
+    def document(self, shape: type[T]) -> T | None:
+        """The file's content, if that is one indented object of this shape. Fields that `shape` lacks cost little."""
+        with self._open() as content:
+            try:
+                return msgspec.json.decode(content.whole(), type=shape) if content.is_indented else None
+            except (ValueError, RecursionError, msgspec.DecodeError):
+                return None
+
     def _values(self, shape: Any) -> Iterator[Any]:
         """Arrays as they are, other values as `shape`."""
         with self._open() as content:
@@ -101,10 +109,10 @@ class LogFile:
                     raise
                 except ValueError as error:
                     if first and (not self.one_record_a_line or _OPENS_DOCUMENT.match(line)):
-                        data = _joined(chain([(self.line, line)], lines), content.record_bytes)
-                        for value in self._documents(data):
+                        for value in self._documents(chain([(self.line, line)], lines), content.record_bytes):
                             yield value if isinstance(value, list) else jsontext.convert(value, shape)
-                    elif self.one_record_a_line and (line.endswith(b"\n") or not _is_torn(line)):
+                        return
+                    if self.one_record_a_line and (line.endswith(b"\n") or not _is_torn(line)):
                         yield from (jsontext.convert(value, shape) for value in self._salvage(self.line, line, error))
                     elif not first and next(lines, None) is None and _is_torn(line):
                         self.warn("the last line is torn and was left out")
@@ -145,15 +153,17 @@ class LogFile:
             self.line = number + 1
             raise
 
-    def _documents(self, data: bytearray) -> Iterator[Any]:
+    def _documents(self, lines: Iterator[tuple[int, bytes]], limit: int) -> Iterator[Any]:
         """A file whose values span lines: one indented document, or several in a row."""
         try:
-            value = msgspec.json.decode(data)
+            with self._open() as content:
+                value = msgspec.json.decode(content.whole())
         except (ValueError, RecursionError, msgspec.DecodeError):
-            yield from self._lenient_documents(data)
+            pass
         else:
-            data.clear()
             yield value
+            return
+        yield from self._lenient_documents(_joined(lines, limit))
 
     def _lenient_documents(self, data: bytearray) -> Iterator[Any]:
         try:

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ ERRORS = (OSError, EOFError, zlib.error, zstandard.ZstdError, UnicodeError)
 RECORD_BYTES = 256 << 20
 
 _BUFFER_BYTES = 1 << 20
+_READ_BYTES = 1 << 16
 _ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or one that is to be skipped
 _ZSTD_STEP = 512  # inflates to 16 MiB at most
 _ZSTD_WINDOW = 1 << 31  # as `zstd --long=31` needs
@@ -33,9 +35,30 @@ class Unpacked(NamedTuple):
     stream: IO[bytes]
     encoding: str
     record_bytes: int  # the limit for one line, or for one document of several lines
+    plain_bytes: int | None  # the file's size, unless it is packed
 
     def head(self, size: int) -> bytes:
-        return self.stream.read(size).decode(self.encoding, "replace").encode()
+        start = self.stream.read(size)
+        return (
+            start if self.encoding == "utf-8" and start.isascii() else start.decode(self.encoding, "replace").encode()
+        )
+
+    def whole(self) -> bytes | bytearray:
+        """All of the content, for a file that is one record."""
+        if self.encoding == "utf-8" and self.plain_bytes is not None:
+            return self.stream.read(self.plain_bytes + 1)
+        data = bytearray()
+        for piece in iter(lambda: self.stream.read(_BUFFER_BYTES), b"") if self.encoding == "utf-8" else self.lines():
+            if len(data) + len(piece) > self.record_bytes:
+                data.clear()  # the exception's traceback would keep it
+                raise RecordTooLarge
+            data += piece
+        return data
+
+    @property
+    def is_indented(self) -> bool:
+        """Whether the first line only opens an object, so that the file cannot be JSONL."""
+        return cast(io.BufferedReader, self.stream).peek(3).startswith((b"{\n", b"{\r\n"))
 
     def lines(self) -> Iterator[bytes]:
         """Files joined with `cat` have a BOM at the start of each."""
@@ -49,6 +72,9 @@ class Unpacked(NamedTuple):
 
     def _bounded(self, stream: IO[AnyStr], newline: AnyStr) -> Iterator[AnyStr]:
         while piece := stream.readline(_BUFFER_BYTES):
+            if len(piece) < _BUFFER_BYTES:
+                yield piece
+                continue
             pieces, size = [piece], len(piece)
             while not piece.endswith(newline) and (piece := stream.readline(_BUFFER_BYTES)):
                 pieces.append(piece)
@@ -63,8 +89,9 @@ class Unpacked(NamedTuple):
 @contextmanager
 def unpacked(path: Path) -> Iterator[Unpacked]:
     """Goes by the content, not the name. A record that is no larger than its file is never too large."""
-    with path.open("rb", buffering=_BUFFER_BYTES) as raw:
-        record_bytes, start = max(RECORD_BYTES, path.stat().st_size), raw.read(4)
+    with path.open("rb", buffering=_READ_BYTES) as raw:
+        size = os.fstat(raw.fileno()).st_size
+        record_bytes, start = max(RECORD_BYTES, size), raw.read(4)
         raw.seek(0)
         stream: Any = raw
         if start.startswith(b"\x1f\x8b"):
@@ -74,7 +101,8 @@ def unpacked(path: Path) -> Iterator[Unpacked]:
         elif start == parquet.MAGIC:
             stream = io.BufferedReader(_Pieces(parquet.json_lines(raw, record_bytes)))
         with stream:
-            yield Unpacked(cast(IO[bytes], stream), json.detect_encoding(stream.peek(4)[:4]), record_bytes)
+            encoding = json.detect_encoding(stream.peek(4)[:4])
+            yield Unpacked(cast(IO[bytes], stream), encoding, record_bytes, size if stream is raw else None)
 
 
 def _from_zstd(raw: IO[bytes]) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from replay_service.agents import ANY_AGENT
-from replay_service.agents.common.reader import Errored, Packed, Reader
+from replay_service.agents.common.reader import Checked, Errored, Packed, Reader
 from replay_service.files import recording
 from replay_service.files.records import BeyondReach, LogError, LogFile, quietly
 from replay_service.trajectory import Trajectory
@@ -22,6 +22,7 @@ OWN_FORMAT = Reader(
 )
 READERS = (OWN_FORMAT, *ANY_AGENT.readers)
 _OF_SESSIONS = [reader for reader in READERS if reader.one_record_a_line]
+_BY_OPENING = [(re.compile(reader.opening), reader) for reader in READERS if reader.opening]
 _PREAMBLE_RECORDS = 1000
 _LOG_SUFFIXES = (
     ".json",
@@ -54,8 +55,10 @@ def recognise(path: Path) -> Reader:
         if file.suffix in _LOG_SUFFIXES or file.is_console:
             raise
         raise NotALog(path, None, error.cause) from None
-    if not head.strip():
+    if not head or head.isspace():
         raise NotALog(path, None, "the file is empty")
+    if reader := next((reader for opening, reader in _BY_OPENING if opening.match(head)), None):
+        return reader
     is_json, is_named_as_log = _JSON_START.match(head), file.suffix in _LOG_SUFFIXES
     if is_json or is_named_as_log or (file.is_console and _CONSOLE_LINE.search(head)):
         try:
@@ -88,7 +91,9 @@ def read(reader: Reader, file: LogFile) -> Iterator[Trajectory | Errored | Packe
     is_its_format = reader.validated
     try:
         for item in reader.read(file):
-            if reader.validated or isinstance(item, Packed):
+            if isinstance(item, Checked):
+                yield item.trajectory
+            elif reader.validated or isinstance(item, Packed):
                 yield item
             elif isinstance(item, Errored):
                 yield Errored(_type_checked(item.trajectory), item.reason)

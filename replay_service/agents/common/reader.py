@@ -17,6 +17,13 @@ class Errored:
 
 
 @dataclass(frozen=True)
+class Checked:
+    """A trajectory that was built from typed values, so that its types need no second check."""
+
+    trajectory: Trajectory
+
+
+@dataclass(frozen=True)
 class Packed:
     """A checked trajectory with only main turns and no prompts, still as the text that it came in.
 
@@ -33,8 +40,9 @@ class Packed:
 class Reader:
     name: str
     recognises: Callable[[dict[str, Any]], bool]  # given one of the file's first records
-    read: Callable[[LogFile], Iterator[Trajectory | Errored | Packed]]
+    read: Callable[[LogFile], Iterator[Trajectory | Checked | Errored | Packed]]
     marks: bytes  # a pattern that gives the format away in a file that cannot be parsed
+    opening: bytes | None = None  # a pattern for a start that only its files have, which saves parsing them twice
     suffixes: tuple[str, ...] = ()  # its own, beside .json and .jsonl
     validated: bool = False  # it checks every value's type itself
     after_preamble: bool = False  # other records may come before the first that it recognises

@@ -183,5 +183,6 @@ READER = Reader(
     recognises=lambda record: str(record.get("schema_version")).startswith(_SCHEMA),
     read=_read,
     marks=rb'"schema_version"\s*:\s*"ATIF|"source"\s*:\s*"(system|user|agent)"',
+    opening=rb'\{\s*"schema_version":\s*"ATIF-v',
     converted=True,
 )

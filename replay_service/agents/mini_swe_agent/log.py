@@ -7,23 +7,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from replay_service.agents.common.chatlog import ChatLog, messages_of, turn_of, turn_of_response
-from replay_service.agents.common.reader import Reader
+from replay_service.agents.common.reader import Checked, Reader
 from replay_service.agents.common.values import dig, id_of, number_of, timing_of
-from replay_service.agents.profile import (
-    EXIT_CODE,
-    Profile,
-    ToolStatus,
-)
+from replay_service.agents.mini_swe_agent.usual import NAME, UsualLog
 from replay_service.dialects import responses
 from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
-from replay_service.trajectory import Message, Text, ToolCall, Trajectory, Turn
+from replay_service.trajectory import Message, Trajectory, Turn
 
 _FORMAT = "mini-swe-agent-"
 _RETURN_CODE = re.compile(r"<returncode>(-?\d{1,9})</returncode>")
-_LEADING_CODE = re.compile(
-    rf'\s*(?:\{{\s*"returncode":\s*|(?:<exception>[\s\S]{{0,2000}}?</exception>\s*)?<returncode>){EXIT_CODE}'
-)
 
 
 def wrote(messages: Sequence[dict[str, Any]]) -> bool:
@@ -55,7 +48,7 @@ def trajectory_of(document: dict[str, Any]) -> Trajectory:
     if turns and not any(turn.calls for turn in turns) and any(message.role == "assistant" for message in log.messages):
         turns = (replace(turns[0], tools=()), *turns[1:])  # text mode
     model = model or dig(document, "info", "config", "model", "model_name")
-    return Trajectory(turns, id_of(document.get("instance_id")), None, model, "mini-swe-agent", trailing=log.trailing)
+    return Trajectory(turns, id_of(document.get("instance_id")), None, model, NAME, trailing=log.trailing)
 
 
 def _turn_in(response: Any) -> Turn | None:
@@ -87,7 +80,10 @@ def _inputs(message: dict[str, Any]) -> Iterator[Message]:
         yield replace(read, exit_code=code)
 
 
-def _read(file: LogFile) -> Iterator[Trajectory]:
+def _read(file: LogFile) -> Iterator[Trajectory | Checked]:
+    if (usual := file.document(UsualLog)) and (run := usual.trajectory()):
+        yield Checked(run)
+        return
     for document in file.records():
         version = document.get("trajectory_format") or f"{_FORMAT}1"
         if version.removeprefix(_FORMAT).partition(".")[0] != "1":
@@ -100,37 +96,10 @@ def _recognises(record: dict[str, Any]) -> bool:
     return named or ("messages" in record and dig(record, "info", "model_stats") is not None)
 
 
-def _status(result: Message, tool: str) -> ToolStatus | None:
-    return ToolStatus.of_exit(found[1]) if (found := _LEADING_CODE.match(result.text)) else None
-
-
-def _submit(last: Turn) -> Turn:
-    """In the form of its recorded commands: a tool call, or a fenced block."""
-    command = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-    if last.calls:
-        return Turn((ToolCall("call_submit", "bash", f'{{"command": "{command}"}}'),), "tool_calls")
-    fence = re.search(r"```(\w*bash\w*)", last.text)
-    return Turn((Text(f"```{fence[1] if fence else 'bash'}\n{command}\n```"),))
-
-
-PROFILE = Profile(
-    name="mini-swe-agent",
-    readers=(
-        Reader(
-            name="mini-swe-agent",
-            recognises=_recognises,
-            read=_read,
-            marks=rb'"trajectory_format"\s*:\s*"mini-swe-agent|"model_stats"\s*:',
-        ),
-    ),
-    injected_tags=("system_information",),
-    volatile_text=(r"<important>\s*You are on MacOS[^<]{0,400}</important>",),
-    task_templates=(
-        r"Please solve this issue: (.*)\n\nYou can execute bash commands and edit files",
-        r"<pr_description>\nConsider the following PR description:\n(.*)\n</pr_description>",  # for SWE-bench
-    ),
-    opening_marks=(r"Please solve this issue: [\s\S]*\n\nYou can execute bash commands and edit files",),
-    output_starts=(r"\s*<(?:returncode|exception)>", r'\s*\{\s*"returncode":', r"The last command <command>"),
-    closing_turn=_submit,
-    status_readers=(_status,),
+READER = Reader(
+    name=NAME,
+    recognises=_recognises,
+    read=_read,
+    marks=rb'"trajectory_format"\s*:\s*"mini-swe-agent|"model_stats"\s*:',
+    opening=rb'\{\s*"info":\s*\{\s*"model_stats":\s*\{',
 )
