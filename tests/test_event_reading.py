@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import random
 
 import pytest
 from hypothesis import given
@@ -9,14 +11,63 @@ from hypothesis import strategies as st
 from support import turn
 from upstreams import answer_with
 
-from replay_service.dialects import DIALECTS, chat, responses
+from replay_service.dialects import DIALECTS, chat
+from replay_service.dialects.base import without
 from replay_service.dialects.sse import EventReader, SentEvent
-from replay_service.dialects.wire import events_in, of_events
+from replay_service.dialects.wire import events_in, of_events, of_runs
 from replay_service.recorder.redaction import joined_texts
 from replay_service.recorder.replies import ReplyReader
+from replay_service.recorder.stream import StreamLog, condensed
+from replay_service.recorder.template import EventTemplate
 
-PIECES = [b"data: ", b'data: {"a":1}', b'data: {"type":"t"}', b'data: {"type":1}', b"event: t\n", b"event: 1\n"]
-PIECES += [b"\n", b"\n\n", b"\n\n", b"\r", b": x", b"{", b"}", b"\xef\xbb\xbf"]
+# Each has a gap for a text, and some for another value.
+SHAPES = {
+    "chat": [
+        '{"id":"a","choices":[{"index":0,"delta":{"content":%s},"logprobs":null}]}',
+        '{"id": "a", "choices": [{"delta": {"role": "assistant", "content": %s}}], "obfuscation": %s}',
+        '{"id":"a","choices":[{"delta":{"content":%s,"reasoning":"r"}}]}',
+        '{"id":"a","choices":[{"delta":{"content":%s},"token_ids":[7]}]}',
+        '{"content":"x","choices":[{"delta":{"content":%s},"other":%s}]}',
+        '{"choices":[{"delta":{"tool_calls":[{"index":0,"function":{"arguments":%s}}]}}]}',
+        '{"choices":[{"delta":{"tool_calls":[{"function":{"name":"f","arguments":%s}}]}}]}',
+    ],
+    "messages": [
+        '{"type":"content_block_delta","index":0,"delta":{"type":"text_delta","text":%s}}',
+        '{"type":"content_block_delta","index":0,"delta":{"type":"text_delta","text":%s,"note":"n"}}',
+    ],
+    "gemini": [
+        '{"candidates":[{"content":{"role":"model","parts":[{"text":%s}]}}]}',
+        '{"candidates":[{"content":{"parts":[{"text":%s,"thoughtSignature":null}]}}]}',
+    ],
+}
+OPENING = {"messages": ['{"type":"content_block_start","index":0,"content_block":{"type":"text"}}']}
+CLOSING = {
+    "chat": "[DONE]",
+    "messages": '{"type":"message_stop"}',
+    "gemini": '{"candidates":[{"finishReason":"STOP"}]}',
+}
+TEXTS = ['"a"', '"é\\n"', '""', '"{}"', '"\\"}}], \\"obfuscation\\": "']
+ODD_VALUES = ["null", '"a","more":"b"', "NaN", '"\\ud83d"', '"a"\n', '"a"\n\ndata: "b"', ""]
+
+
+def random_stream(api, rng):
+    events = list(OPENING.get(api, ()))
+    for shape in rng.choices(SHAPES[api], k=3):
+        for _ in range(rng.randrange(9)):
+            values = [rng.choice(ODD_VALUES if rng.random() < 0.04 else TEXTS) for _ in range(shape.count("%s"))]
+            events.append(shape % tuple(values))
+    ending = rng.choice(["\n\n", "\r\n\r\n"])
+    data = [f"data: {event}{ending}".encode() for event in [*events, CLOSING[api]]]
+    whole, ends = b"".join(data), itertools.accumulate(map(len, data))
+    cuts = [*(end for end in ends if rng.random() < 0.8), *rng.sample(range(len(whole)), 2)]
+    return [whole[start:stop] for start, stop in itertools.pairwise([0, *sorted(cuts), len(whole)])]
+
+
+def assembled(dialect, events):
+    try:
+        return without(dialect.assemble(events), "obfuscation")
+    except TypeError:
+        return "unreadable"
 
 
 def reader_for(dialect):
@@ -25,17 +76,31 @@ def reader_for(dialect):
     return reader
 
 
-@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=6).map(b"".join), max_size=6))
-def test_events_are_the_same_however_the_bytes_are_cut(chunks):
-    whole, bytewise = EventReader(), EventReader()
-    assert [event for chunk in chunks for event in whole.feed(chunk)] == [
-        event for byte in b"".join(chunks) for event in bytewise.feed(bytes([byte]))
-    ]
+@pytest.mark.parametrize("dialect", [each for each in DIALECTS if each.name in SHAPES], ids=lambda each: each.name)
+def test_a_stream_is_kept_and_assembled_as_if_each_event_were_parsed_whole(dialect):
+    spared = 0
+    for seed in range(int(os.environ.get("STREAM_SEEDS", 100))):
+        chunks, log = random_stream(dialect.name, random.Random(seed)), StreamLog(dialect)
+        for chunk in chunks:
+            log.feed(chunk, 0)
+        events, runs = EventReader().feed(b"".join(chunks)), log.runs.so_far()
+        assert (list(events_in(of_runs(dialect.name, runs, None))), len(log.arrivals)) == (events, len(events)), seed
+        fewer = list(condensed(runs, dialect.deltas))
+        assert assembled(dialect, fewer) == assembled(dialect, events), seed
+        spared += len(events) - len(fewer)
+    assert spared > 100
+
+
+def test_an_event_that_is_spelled_like_the_last_is_read_by_its_gaps():
+    sample = b'event: d\ndata: {"type":"d","x":{"n":1},"n": 2,"text":"\xc3\xa9"}\n\n'
+    template = EventTemplate.of(sample, *EventReader().feed(sample), [("text",), ("n",)])
+    assert template.values_in(sample.replace(b" 2", b" [3]").replace(b"\xc3\xa9", b"\\n")) == ["\n", [3]]
+    assert template.values_in(sample.replace(b":1", b":2")) is None
 
 
 @pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
 def test_a_closing_event_is_noticed_at_once_wherever_it_is_cut(dialect):
-    kinds = ["message_stop", "error", "ping", *responses._ENDINGS]
+    kinds = ["message_stop", "error", "ping", "response.completed"]
     for event in [SentEvent("[DONE]"), *(SentEvent({"type": kind}, "") for kind in kinds)]:
         data = event.encode()
         for cut in range(len(data)):

@@ -8,7 +8,6 @@ import msgspec
 from replay_service import jsontext
 
 _decode_object = msgspec.json.Decoder(dict).decode
-_LINE_FEED = ord("\n")
 
 
 class SentEvent(NamedTuple):
@@ -38,46 +37,20 @@ def _usual_head(data: Any) -> str:
     return f"event: {data['type']}" if isinstance(data, dict) and "type" in data else ""
 
 
-def _usual_event(block: bytes) -> SentEvent | None:
-    """Most events are an object on one line, with no head or with just its type. Those are read in one step."""
-    before, _, text = block.partition(b"data: ")
-    if _LINE_FEED in text:
-        return None
-    try:
-        data = _decode_object(text)
-    except (ValueError, RecursionError):
-        return None
-    if "type" not in data:
-        return None if before else SentEvent(data)
-    if not before:
-        return SentEvent(data, "")
-    kind = data["type"]
-    is_usual = type(kind) is str and kind.isprintable() and before == b"event: %b\n" % kind.encode()
-    return SentEvent(data) if is_usual else None
-
-
 class EventReader:
     def __init__(self) -> None:
-        self.is_within_event = False
         self._partial = bytearray()
         self._head: list[bytes] = []
         self._data: list[bytes] = []
 
+    @property
+    def is_within_event(self) -> bool:
+        return bool(self._partial or self._head or self._data)
+
     def feed(self, chunk: bytes) -> list[SentEvent]:
         """The events that `chunk` completes."""
-        events, blocks = [], chunk.split(b"\n\n")
-        rest = blocks.pop()
-        for block in blocks:
-            if not self.is_within_event and (event := _usual_event(block)):
-                events.append(event)
-            else:
-                events += self._feed_lines(block + b"\n\n")
-        return events + self._feed_lines(rest) if rest else events
-
-    def _feed_lines(self, chunk: bytes) -> list[SentEvent]:
         self._partial += chunk
         if b"\n" not in chunk:
-            self.is_within_event = True
             return []
         *lines, rest = bytes(self._partial).split(b"\n")
         self._partial, events = bytearray(rest), []
@@ -88,7 +61,6 @@ class EventReader:
                 self._head.append(line.removesuffix(b"\r"))
             elif self._data or self._head:
                 events.append(self._take_event())
-        self.is_within_event = bool(self._partial or self._head or self._data)
         return events
 
     def _take_event(self) -> SentEvent:

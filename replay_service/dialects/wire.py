@@ -1,6 +1,6 @@
 """A provider's events in the form that we store: what they repeat stands once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from replay_service.dialects.base import Json
@@ -11,17 +11,56 @@ from replay_service.trajectory import Column, EventRun, JsonPath, Wire
 _SHORTEST_ENVELOPE_FIELD = 200  # characters. In a body nothing repeats, but a long field may in the next turn
 
 
-def of_events(api: str, events: Sequence[SentEvent], envelope_key: str | None, status: int = 200) -> Wire:
-    holders = [holder for event in events if (holder := _holder(event.data, envelope_key))]
-    envelope = {}
-    if len(holders) > 1:
-        candidates = {name: value for name, value in holders[0].items() if value and not isinstance(value, int | float)}
-        envelope = {name: value for name, value in candidates.items() if _is_in_all(holders, name, value)}
-    runs = tuple(
-        EventRun(_with_envelope(first.data, envelope_key, dict.fromkeys(envelope)), first.head, columns)
-        for first, columns in _runs(events)
+class Runs:
+    """Takes a stream's events one by one. Those that differ from the one before in only a few values share a run."""
+
+    def __init__(self) -> None:
+        self.paths: list[JsonPath] = []  # at which the last run's events differ. A new list whenever that changes
+        self._closed: list[EventRun] = []
+        self._first: SentEvent | None = None  # of the last run
+        self._values: list[Any] = []  # those of each of its other events at `paths`, end to end
+        self.add_values = self._values.extend  # adds an event that is the last run's first, but for these
+
+    @property
+    def last_size(self) -> int:
+        return 1 + len(self._values) // len(self.paths) if self.paths else 1
+
+    def add(self, event: SentEvent) -> None:
+        paths = self._first and _paths_to_hold(self._first, event, self.paths)
+        if not (self._first and paths):
+            self._closed += self._last()
+            self._first, self.paths = event, []
+            self._values.clear()
+            return
+        if paths is not self.paths:
+            width, unchanged = len(self.paths), [at(self._first.data, path) for path in paths[len(self.paths) :]]
+            rows = (self._values[row * width : (row + 1) * width] for row in range(self.last_size - 1))
+            self._values[:], self.paths = [value for row in rows for value in (*row, *unchanged)], paths
+        self._values += [at(event.data, path) for path in paths]
+
+    def so_far(self) -> list[EventRun]:
+        return self._closed + self._last()
+
+    def _last(self) -> list[EventRun]:
+        width = len(self.paths)
+        columns = tuple([Column(path, tuple(self._values[number::width])) for number, path in enumerate(self.paths)])
+        return [EventRun(self._first.data, self._first.head, columns)] if self._first else []
+
+
+def of_events(api: str, events: Iterable[SentEvent], envelope_key: str | None, status: int = 200) -> Wire:
+    runs = Runs()
+    for event in events:
+        runs.add(event)
+    return of_runs(api, runs.so_far(), envelope_key, status)
+
+
+def of_runs(api: str, runs: Sequence[EventRun], envelope_key: str | None, status: int = 200) -> Wire:
+    envelope = _envelope_of(runs, envelope_key)
+    emptied = dict.fromkeys(envelope)
+    events = tuple([EventRun(_with_envelope(run.data, envelope_key, emptied), run.head, run.then) for run in runs])
+    return Wire(
+        api=api, status=status, events=events, envelope=envelope, envelope_key=envelope_key if envelope else None
     )
-    return Wire(api=api, status=status, events=runs, envelope=envelope, envelope_key=envelope_key if envelope else None)
 
 
 def of_body(api: str, body: Json, echoed: Sequence[str] = (), status: int = 200) -> Wire:
@@ -37,12 +76,18 @@ def body_in(wire: Wire) -> Json | None:
 
 def events_in(wire: Wire) -> Iterator[SentEvent]:
     for run in wire.events or ():
-        data = _with_envelope(run.data, wire.envelope_key, wire.envelope)
+        yield from events_of_run(
+            EventRun(_with_envelope(run.data, wire.envelope_key, wire.envelope), run.head, run.then)
+        )
+
+
+def events_of_run(run: EventRun) -> Iterator[SentEvent]:
+    data = run.data
+    yield SentEvent(data, run.head)
+    for values in zip(*(column.values for column in run.then), strict=True):
+        for column, value in zip(run.then, values, strict=True):
+            data = replaced(data, column.path, value)
         yield SentEvent(data, run.head)
-        for values in zip(*(column.values for column in run.then), strict=True):
-            for column, value in zip(run.then, values, strict=True):
-                data = replaced(data, column.path, value)
-            yield SentEvent(data, run.head)
 
 
 def replaced(value: Any, path: JsonPath, new: Any) -> Any:
@@ -54,8 +99,19 @@ def replaced(value: Any, path: JsonPath, new: Any) -> Any:
     return copy
 
 
-def _is_in_all(holders: list[Json], name: str, value: Any) -> bool:
-    return holders[-1].get(name) == value and [holder.get(name) for holder in holders].count(value) == len(holders)
+def _envelope_of(runs: Sequence[EventRun], key: str | None) -> Json:
+    """The fields that all events repeat, other than numbers."""
+    held = [(holder, run) for run in runs if (holder := _holder(run.data, key))]
+    if len(held) < 2 and not any(run.then for _, run in held):
+        return {}
+    above = (key,) if key else ()
+    varying = {column.path[: len(above) + 1] for _, run in held for column in run.then}
+    return {
+        name: value
+        for name, value in held[0][0].items()
+        if value and not isinstance(value, int | float) and (*above, name) not in varying
+        if all(holder.get(name) == value for holder, _ in held)
+    }
 
 
 def _holder(data: Any, key: str | None) -> Json | None:
@@ -66,36 +122,6 @@ def _holder(data: Any, key: str | None) -> Json | None:
 def _with_envelope(data: Any, key: str | None, envelope: Json) -> Any:
     holder = _holder(data, key)
     return replaced(data, (key,) if key else (), {**holder, **envelope}) if holder and envelope else data
-
-
-def _runs(events: Sequence[SentEvent]) -> Iterator[tuple[SentEvent, tuple[Column, ...]]]:
-    start = 0
-    while start < len(events):
-        first, stop = events[start], start + 1
-        paths: list[JsonPath] = []
-        while stop < len(events) and (wider := _paths_to_hold(first, events[stop], paths)):
-            paths, stop = wider, _end_of_alike(first, wider, events, stop + 1)
-        rest = events[start + 1 : stop]
-        yield first, tuple(Column(path, tuple([at(event.data, path) for event in rest])) for path in paths)
-        start = stop
-
-
-def _end_of_alike(first: SentEvent, paths: list[JsonPath], events: Sequence[SentEvent], start: int) -> int:
-    """The position, from `start` on, of an event that differs from `first` elsewhere than at `paths`."""
-    expected = first.data
-    for path in paths:
-        expected = replaced(expected, path, None)  # our own copy, which each event's values are put into
-    slots = [(at(expected, path[:-1]), path[-1], path) for path in paths]
-    for position in range(start, len(events)):
-        data, head = events[position]
-        try:
-            for holder, name, path in slots:
-                holder[name] = at(data, path)
-        except (LookupError, TypeError):
-            return position
-        if expected != data or head != first.head:
-            return position
-    return len(events)
 
 
 def _paths_to_hold(first: SentEvent, event: SentEvent, paths: list[JsonPath]) -> list[JsonPath] | None:

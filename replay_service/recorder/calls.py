@@ -22,7 +22,6 @@ from replay_service.library.exposed_keys import ADVICE, exposed_in_call
 from replay_service.library.task import TaskTexts
 from replay_service.matching.outcome import Pin
 from replay_service.matching.query import Query
-from replay_service.memo import Memo
 from replay_service.recorder.redaction import joined_texts, redacted_body, redacted_reply
 from replay_service.recorder.redactor import Redactor, compiled
 from replay_service.recorder.replies import NoTurn
@@ -30,12 +29,12 @@ from replay_service.recorder.secrets import configured_secrets, holds_any, secre
 from replay_service.recorder.sorter import Sorter
 from replay_service.recorder.tidying import tidied
 from replay_service.settings import Settings
-from replay_service.trajectory import OTHER_API, Kept, Message, Removal, Turn
+from replay_service.trajectory import OTHER_API, Message, Removal, Turn
 
 log = logging.getLogger(__name__)
 
 _MOST_REMEMBERED_READS = 10_000
-_MOST_REMEMBERED_MESSAGES = 10_000
+_MOST_REMEMBERED_TEXTS = 50_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +74,7 @@ class Recorder:
         self._settings, self._metrics, self._secrets = settings, metrics, configured_secrets(settings)
         self._adding = threading.Lock()
         self._reads: dict[tuple[Pin, str, bytes], str] = {}  # a hash of the last reply to each GET
-        self._exposing: Memo[bool] = Memo(_MOST_REMEMBERED_MESSAGES)
+        self._keyless: set[int] = set()  # hashes of texts in which no key was found
         self._patterns = compiled(settings.redact)
         self._removed: set[Removal] = set()  # those that the file holds
         self._file = Appender(path, log.warning)
@@ -132,15 +131,24 @@ class Recorder:
     def _append(self, line: recording.Line) -> None:
         self._file.append(line)
         for turn in line.trajectory.turns if line.trajectory else filter(None, [line.turn]):
-            for finding in dict.fromkeys(exposed_in_call(filter(self._exposes_a_key, turn.inputs), turn)):
+            for finding in dict.fromkeys(exposed_in_call(turn.inputs, turn)) if self._exposes_a_key(turn) else ():
                 log.warning("the recording holds %s: %s", finding, ADVICE)
 
-    def _exposes_a_key(self, entry: Message | Kept) -> bool:
-        """The search is slow, and runs share their prompts and much of their tools' output."""
-        if isinstance(entry, Kept):
-            return False
-        key = hash((entry.text, entry.attachments, *[call.arguments for call in entry.calls]))
-        return self._exposing.get(key, lambda: any(exposed_in_call([entry], Turn(()))))
+    def _exposes_a_key(self, turn: Turn) -> bool:
+        """The search is slow, and runs share their prompts and much of their tools' output: each text gets it once."""
+        texts = [
+            text
+            for entry in turn.inputs
+            if isinstance(entry, Message)
+            for text in (entry.text, *[c.arguments for c in entry.calls], *[a.content for a in entry.attachments])
+            if hash(text) not in self._keyless
+        ]
+        if any(exposed_in_call([Message("user", "\n".join(texts))], turn)):
+            return True
+        if len(self._keyless) > _MOST_REMEMBERED_TEXTS:
+            self._keyless.clear()
+        self._keyless.update(map(hash, texts))
+        return False
 
     def _count_trajectories(self) -> None:
         if not self._settings.paths:

@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import msgspec
@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from replay_service import jsontext
 from replay_service.dialects import wire as stored
 from replay_service.dialects.base import Dialect, InvalidRequest, Json
-from replay_service.dialects.sse import EventReader, SentEvent
-from replay_service.trajectory import OTHER_API, Opaque, Timing, Turn, Wire
+from replay_service.dialects.sse import SentEvent
+from replay_service.recorder.stream import StreamLog, condensed
+from replay_service.trajectory import OTHER_API, EventRun, Opaque, Timing, Turn, Wire
 
 UNREADABLE = (InvalidRequest, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _CURABLE_STATUSES = {401, 402, 403, 407, 408, 409, 425, 429, 499}  # by a retry, a key or a payment
@@ -23,14 +24,6 @@ _ABOUT_THE_PROMPT = re.compile(
     re.IGNORECASE,
 )
 _ABOUT_THE_REQUEST = re.compile(rf"{_ABOUT_THE_PROMPT.pattern}|invalid.(?:request|prompt|argument)", re.IGNORECASE)
-# By API, what each closing event holds. A chunk without it can be parsed later, with others, which costs far less.
-_CLOSING_SIGNS = {
-    "chat": re.compile(rb"\[DONE\]"),
-    "messages": re.compile(rb'"(?:message_stop|error)"'),
-    "responses": re.compile(rb'"(?:response\.(?:completed|incomplete|done|failed)|error)"'),
-}
-_ANY_CHUNK = re.compile(b"")
-_MOST_UNPARSED = 256  # chunks, so that a long reply holds other streams up only briefly
 _decode = msgspec.json.Decoder().decode
 
 
@@ -49,56 +42,29 @@ class ReplyReader:
         self._started = now()
         self._status, self._content_type = 200, ""
         self._chunks: list[bytes] = []
-        self._reader: EventReader | None = None
-        self._events: list[SentEvent] = []
-        self._arrivals: list[float] = []
-        self._unparsed: list[tuple[float, bytes]] = []  # chunks of a stream, each with its time
-        self._may_close = _CLOSING_SIGNS.get(self._api, _ANY_CHUNK).search
-        self._has_ended = False
+        self._stream: StreamLog | None = None
         self.assembled: Json | None = None  # what a stream's events come to, once `turn` has worked that out
 
     def start(self, status: int, content_type: str) -> None:
         self._status, self._content_type = status, content_type
-        self._reader = EventReader() if "event-stream" in content_type and status == 200 else None
+        self._stream = StreamLog(self._dialect) if "event-stream" in content_type and status == 200 else None
 
     def feed(self, chunk: bytes) -> bool:
         """Whether the stream's closing event has come."""
         self._room -= len(chunk)
         if self._room < 0:
-            self._chunks, self._events, self._unparsed = [], [], []
-        elif self._reader is None:
+            self._chunks, self._stream = [], None
+        elif self._stream is None:
             self._chunks.append(chunk)
-        elif self._reader.is_within_event or self._may_close(chunk) or not chunk.endswith((b"\n\n", b"\r\n\r\n")):
-            self._catch_up()
-            events = self._parse([(self._now(), chunk)])
-            self._has_ended = self._has_ended or bool(self._dialect and any(map(self._dialect.is_last, events)))
         else:
-            self._unparsed.append((self._now(), chunk))
-            if len(self._unparsed) >= _MOST_UNPARSED:
-                self._catch_up()
-        return self._has_ended
-
-    def _catch_up(self) -> None:
-        if self._unparsed:
-            self._parse(self._unparsed)
-            self._unparsed.clear()
-
-    def _parse(self, chunks: list[tuple[float, bytes]]) -> list[SentEvent]:
-        """The events that these add."""
-        assert self._reader
-        events = []
-        for arrival, chunk in chunks:
-            for event in self._reader.feed(chunk):
-                events.append(event)
-                self._arrivals.append(arrival)
-        self._events += events
-        return events
+            self._stream.feed(chunk, self._now())
+            return self._stream.has_ended
+        return False
 
     def is_whole(self) -> bool:
         """Whether the reply is finished, though closing events may be still to come."""
-        self._catch_up()
         try:
-            return bool(self._dialect and self._events and self._dialect.assemble(self._events))
+            return bool(self._stream and self._stream.arrivals and self._assemble(self._stream.runs.so_far()))
         except UNREADABLE:
             return False
 
@@ -109,13 +75,14 @@ class ReplyReader:
         content = b"".join(self._chunks)
         if self._status >= 300 and not self._is_lasting_error(content):
             raise NoTurn(f"the upstream answered {self._status}, which a retry may cure", is_upstream_error=True)
-        if self._reader is None and self._status == 200 and content.lstrip().startswith((b"data:", b"event:")):
-            self._reader = EventReader()  # a stream under the wrong content type
-            self.feed(content)
-        self.feed(b"\n\n" if self._reader else b"")
-        self._catch_up()
-        turn = self._of_stream() if self._events else self._of_body(content)
-        return replace(turn, timing=self._timing(turn))
+        if self._stream is None and self._status == 200 and content.lstrip().startswith((b"data:", b"event:")):
+            self._stream = StreamLog(self._dialect)  # a stream under the wrong content type
+            self._stream.feed(content, self._now())
+        if self._stream:
+            self._stream.feed(b"\n\n", self._now())
+        runs = self._stream.runs.so_far() if self._stream else []
+        turn = self._of_stream(runs) if runs else self._of_body(content)
+        return replace(turn, timing=self._timing(turn, runs))
 
     def _is_lasting_error(self, content: bytes) -> bool:
         message = content.decode(errors="replace")
@@ -124,17 +91,18 @@ class ReplyReader:
         is_curable = self._status in _CURABLE_STATUSES or _ABOUT_THE_ACCOUNT.search(message)
         return 400 <= self._status < 500 and not is_curable
 
-    def _of_stream(self) -> Turn:
-        dialect = self._dialect
-        wire = stored.of_events(self._api, self._events, dialect.envelope_key if dialect else None)
+    def _assemble(self, runs: list[EventRun]) -> Json | None:
+        return self._dialect.assemble(list(condensed(runs, self._dialect.deltas))) if self._dialect else {}
+
+    def _of_stream(self, runs: list[EventRun]) -> Turn:
+        wire = stored.of_runs(self._api, runs, self._dialect.envelope_key if self._dialect else None)
         try:
-            body = self.assembled = dialect.assemble(self._events) if dialect else {}
+            body = self.assembled = self._assemble(runs)
         except UNREADABLE:
             body = {}
         if body is None:
             raise NoTurn("its stream ended before the reply did")
-        texts = [event for event in self._events if type(event.data) is str]
-        has_broken_json = any(event.fields is None and event.data.startswith("{") for event in texts)
+        has_broken_json = any(SentEvent(run.data).fields is None and str(run.data).startswith("{") for run in runs)
         return self._viewed({} if has_broken_json else body, wire)  # a view would lack what that event held
 
     def _of_body(self, content: bytes) -> Turn:
@@ -143,8 +111,10 @@ class ReplyReader:
         except (ValueError, RecursionError):
             return self._of_other_content(content)
         if self._dialect and self._status == 200 and isinstance(value, list) and all(type(v) is dict for v in value):
-            self._events = [SentEvent(chunk, "") for chunk in value]  # a stream as one array
-            return self._of_stream() if value else self._of_other_content(content)
+            runs = stored.Runs()  # a stream as one array
+            for chunk in value:
+                runs.add(SentEvent(chunk, ""))
+            return self._of_stream(runs.so_far()) if value else self._of_other_content(content)
         if not isinstance(value, dict):
             return self._of_other_content(content)
         echoed = self._dialect.echoed_fields if self._dialect else ()
@@ -173,13 +143,13 @@ class ReplyReader:
             raise NoTurn("the upstream reported an error, which a retry may cure", is_upstream_error=True)
         return Turn((), wire=wire, unread=True)
 
-    def _timing(self, turn: Turn) -> Timing:
-        arrivals = self._arrivals if len(self._arrivals) == len(self._events) and self._events else []
+    def _timing(self, turn: Turn, runs: list[EventRun]) -> Timing:
+        arrivals = self._stream.arrivals if self._stream else []
         moments = [round((arrival - self._started) * 1000) for arrival in arrivals]
         first_token = None
         if self._dialect and not turn.unread:
             paths = self._dialect.deltas.paths_in
-            timed = zip(self._events, arrivals, strict=False)
+            timed = zip(chain.from_iterable(map(stored.events_of_run, runs)), arrivals, strict=True)
             first_token = next((arrival for event, arrival in timed if paths(event.fields or {})), None)
         return Timing(
             started=round(self._unix_time, 4),
