@@ -233,7 +233,8 @@ class Settings:
         if sum(self.fault_rates.values()) > 1 + 1e-9:
             raise UserError("the rates of --fault add up to more than 1")
         if self.forwards and not self.upstream:
-            raise UserError(f"{'`forward`' if self.live_from is None else '--live-from'} needs --upstream")
+            asked = "`forward`" if self.live_from is None else "--live-from"
+            raise UserError(f"{asked} needs --upstream, the base URL of a real model")
         if self.paths and (self.upstream or self.output) and not self.forwards:
             raise UserError("--upstream and --output need --on-miss forward, --on-divergence forward or --live-from")
         if self.output and self.workers > 1:

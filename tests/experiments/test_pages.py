@@ -265,6 +265,11 @@ def test_tasks_are_listed_by_their_own_words_and_searched_in_full(browse):
     assert "No task" in browser.open("./?q=%22%3E%3Cb+id%3Dinjected%3E").texts("id", "loaded")[0]
 
 
+def test_a_title_leaves_out_the_template_of_a_known_agent(browse):
+    prompt = "You are an AI assistant.\nTask Description:\nAdd up numbers.txt.\nCurrent terminal state:\nroot@a1:/#"
+    assert browse(trajectory(user(prompt), turn("ok"), agent="terminus-2")).titles() == ["Add up numbers.txt."]
+
+
 def test_only_the_recording_that_is_opened_gets_indexed(tmp_path, monkeypatch):
     rows = [{"key": f"row-{n}", "turns": [{"content": f"reply {n}"}]} for n in range(3)]
     (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -1,9 +1,11 @@
 """The loaded tasks by their opening words, and the search among them."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from replay_service.agents.profile import Profile
 from replay_service.identity import USER
 from replay_service.library.entries import Entry
 from replay_service.library.index import Library
@@ -98,14 +100,20 @@ class TaskCatalogue:
         return next((other for other in others if other.is_attempt and other.profile is entry.profile), None)
 
     def _text_of(self, entry: Entry) -> str:
-        """The user messages of its first request, without examples and without what the agent injected."""
+        """The user messages of its first request, without examples and without what the agent added."""
         if not entry.has_prompts or entry.cues is None:
             return ""
         request = self._library.cues.request(self._library.cues.first_of(entry))
         messages = request.messages(request.tail()[:_READ_MESSAGES], USER)
         messages = messages or request.messages(request.opening()[:_READ_MESSAGES], USER)
         texts = [self._without_keys(message.text)[:_READ_CHARACTERS] for message in messages]
-        return "\n".join(filter(None, map(entry.profile.own_text, texts))) or "\n".join(texts)
+        return "\n".join(filter(None, (_task_in(text, entry.profile) for text in texts))) or "\n".join(texts)
+
+
+def _task_in(message: str, profile: Profile) -> str:
+    text = profile.own_text(message)
+    matches = (re.match(template, text, re.DOTALL) for template in profile.task_templates)
+    return next((found[1] for found in matches if found), text)
 
 
 def _shortened(text: str, most: int = _TITLE_CHARACTERS) -> str:
