@@ -8,6 +8,7 @@ from replay_service.agents.common.chatlog import ChatLog, once_each
 from replay_service.agents.common.lost_lines import (
     OTHER,
     UNKNOWN,
+    UNREAD_REPLY,
     LogLine,
     Meaning,
     before_lost_reply,
@@ -105,6 +106,8 @@ class _QwenMeanings:
         if record.get("type") == "assistant":
             calls = [dig(part, "functionCall", "id") for part in parts if dig(part, "functionCall")]
             return Meaning("reply", calls, self._inputs if record.get("isSidechain") else None)
+        if dig(record, "message", "role") == "model" and not line.damage:
+            return UNREAD_REPLY
         if record.get("type") is None or (line.damage and record["type"] == "system" and "subtype" not in record):
             return UNKNOWN
         if record["type"] == "system":

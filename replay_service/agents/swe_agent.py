@@ -1,7 +1,6 @@
 """SWE-agent's `.traj` files."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from replay_service import jsontext
@@ -19,7 +18,7 @@ _GAVE_UP = "Exit due to "  # the agent's own words, filed as a reply, at a cost 
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
-    name = Path(file.path.name.removesuffix(".gz")).stem.removesuffix(".traj")
+    name = file.plain_name.stem.removesuffix(".traj")
     for document in file.records():
         for attempt in objects(document, "attempts") or [document]:
             yield _trajectory(attempt, name, once_each(file))
@@ -29,6 +28,8 @@ def _trajectory(document: dict[str, Any], instance_id: str, warn: Callable[[str]
     history = objects(document, "history")
     # The agent sends only its own entries. Others belong to helpers, and come without their prompts.
     main = history[0].get("agent") if history else None
+    if any(entry["role"] == "assistant" and entry.get("agent", main) != main for entry in history):
+        warn(f"the replies of agents other than {main!r:.40} are not served")
     history = [entry for entry in history if entry.get("agent", main) == main]
     log = ChatLog(None if any(entry.get("tool_calls") for entry in history) else (), warn)
     for entry in history:

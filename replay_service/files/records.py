@@ -13,12 +13,16 @@ import msgspec
 from replay_service import jsontext
 from replay_service.errors import UserError
 from replay_service.files import salvage, unpacking
+from replay_service.files.arrays import ArrayReader
 from replay_service.files.parquet import ExtraMissing
 
 T = TypeVar("T")
 
+LONG_ARRAY_BYTES = 4 << 20  # a longer one is read item by item
+
 _CONSOLE_SUFFIXES = (".log", ".txt")  # captured output, where a harness mixes stderr in
 _ARRAY = re.compile(rb"\s*\[")
+_ARRAY_OF_RECORDS = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*[{\[]")
 _RECORD = re.compile(rb'\s*\[?\s*\{\s*"')
 _INDENTED = re.compile(rb'\s*(\{\s*\n\s*"|\[\s*\n\s*[{\[]|\[\s*\{\s*\n|[{\[].*[,\[]\s*\n)')
 _OPENS_DOCUMENT = re.compile(rb"\s*(\[|\{\s*$)")
@@ -77,7 +81,7 @@ class LogFile:
         """Each line's value, or each item of a file that is one array, validated against `shape`."""
         try:
             for value in self._values(shape):
-                if isinstance(value, list):
+                if isinstance(value, list | Iterator):
                     yield from (jsontext.convert(item, shape) for item in value)
                 else:
                     yield value
@@ -85,7 +89,10 @@ class LogFile:
             raise self.error(str(error)) from None
 
     def values(self) -> Iterator[Any]:
-        """As `records`, but an array stays whole: for formats in which one array is one run."""
+        """As `records`, but an array stays whole: for formats in which one array is one run.
+
+        A long array comes as an iterator, which must be read to its end before the next value.
+        """
         return self._values(Any)
 
     def document(self, shape: type[T]) -> T | None:
@@ -99,6 +106,9 @@ class LogFile:
     def _values(self, shape: Any) -> Iterator[Any]:
         """Arrays as they are, other values as `shape`."""
         with self._open() as content:
+            if self._starts_long_array(content):
+                yield from self._long_arrays(ArrayReader(content.stream, content.record_bytes))
+                return
             lines = self._content(content.lines())
             first = True
             for self.line, line in lines:
@@ -124,11 +134,31 @@ class LogFile:
                     yield value
                 first = False
 
+    def _starts_long_array(self, content: unpacking.Unpacked) -> bool:
+        """As opposed to a short file, or one with an array on each line."""
+        if self.is_console or not content.encoding.startswith("utf-8") or not _ARRAY_OF_RECORDS.match(content.start):
+            return False
+        start = self.head(LONG_ARRAY_BYTES)
+        return len(start) > LONG_ARRAY_BYTES - 8 and not start.partition(b"\n")[0].endswith((b"]", b"]\r"))
+
+    def _long_arrays(self, reader: ArrayReader) -> Iterator[Iterator[Any]]:
+        def with_lines(values: Iterator[T]) -> Iterator[T]:
+            with self._explained():
+                try:
+                    for value in values:
+                        self.line = reader.line
+                        yield value
+                except ValueError as error:
+                    self.line = reader.line
+                    raise self.error(f"not valid JSON: {_cause(error)}") from None
+
+        return map(with_lines, with_lines(reader.arrays()))
+
     def _salvage(self, number: int, line: bytes, error: ValueError) -> Iterator[dict[str, Any]]:
         pieces = list(salvage.pieces_of(line))
-        has_records = any(isinstance(piece, dict) for piece in pieces)
-        outcome = "only its whole records were kept" if has_records else "it was left out"
-        self.warn(f"the line is not valid JSON ({_cause(error)}), and {outcome}")
+        if not all(isinstance(piece, dict) for piece in pieces):  # else only line feeds are missing
+            outcome = "only its whole records were kept" if len(pieces) > 1 else "it was left out"
+            self.warn(f"the line is not valid JSON ({_cause(error)}), and {outcome}")
         for piece in pieces:
             if isinstance(piece, dict):
                 yield piece
@@ -188,9 +218,14 @@ class LogFile:
 
     @contextmanager
     def _open(self) -> Iterator[unpacking.Unpacked]:
+        with self._explained(), unpacking.unpacked(self.path) as content:
+            yield content
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Turns what can go wrong in reading into a LogError."""
         try:
-            with unpacking.unpacked(self.path) as content:
-                yield content
+            yield
         except unpacking.RecordTooLarge:
             cause = f"one record inflates to more than {unpacking.RECORD_BYTES >> 20} MiB, the limit in a packed file"
             raise BeyondReach(self.path, self.line, f"{cause}: if that is right, unpack the file") from None

@@ -24,21 +24,35 @@ class Damage(NamedTuple):
 
 def pieces_of(line: bytes) -> Iterator[dict[str, Any] | Damage]:
     """The whole records of a line in which one write ran into another, and the damage between them, in order."""
-    text, decoder, end = line.decode(errors="surrogateescape").strip(), json.JSONDecoder(), 0
+    text, end = line.decode(errors="surrogateescape").strip(), 0
+    while record := _record_at(text, end):
+        yield record[0]
+        end = _next_start(text, record[1])
+    if end and end == len(text):
+        return
+    text = text[end:]
     splices = [splice.start() for splice in islice(_SPLICE.finditer(text), _MOST_SPLICES)]
-    for start in sorted({0, *splices, *_object_at_error(text)}):
-        try:
-            value, stop = decoder.raw_decode(text, start)
-            text[start:stop].encode()  # raises for bytes that were not UTF-8
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(value, dict) and start >= end and (start == end or stop == len(text)):
-            if start > end:
-                yield damage_in(text[end:start])
-            yield value
-            end = stop
-    if end < len(text) or not text:
-        yield damage_in(text[end:])
+    for start in sorted({*splices, *_object_at_error(text)}):
+        if (record := _record_at(text, start)) and record[1] == len(text):
+            yield from (damage_in(text[:start]), record[0])
+            return
+    yield damage_in(text)
+
+
+def _record_at(text: str, start: int) -> tuple[dict[str, Any], int] | None:
+    """With the position after it."""
+    try:
+        value, stop = json.JSONDecoder().raw_decode(text, start)
+        text[start:stop].encode()  # raises for bytes that were not UTF-8
+    except (ValueError, RecursionError):
+        return None
+    return (value, stop) if isinstance(value, dict) else None
+
+
+def _next_start(text: str, position: int) -> int:
+    while text[position : position + 1].isspace():
+        position += 1
+    return position
 
 
 def _object_at_error(text: str) -> list[int]:

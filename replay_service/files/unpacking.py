@@ -21,6 +21,7 @@ ERRORS = (OSError, EOFError, zlib.error, zstandard.ZstdError, UnicodeError)
 RECORD_BYTES = 256 << 20
 
 _BUFFER_BYTES = 1 << 20
+_START_BYTES = 64
 _READ_BYTES = 1 << 16
 _ZSTD_MAGIC = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or one that is to be skipped
 _ZSTD_STEP = 512  # inflates to 16 MiB at most
@@ -33,6 +34,7 @@ class RecordTooLarge(Exception):
 
 class Unpacked(NamedTuple):
     stream: IO[bytes]
+    start: bytes  # its first few bytes
     encoding: str
     record_bytes: int  # the limit for one line, or for one document of several lines
     plain_bytes: int | None  # the file's size, unless it is packed
@@ -58,7 +60,7 @@ class Unpacked(NamedTuple):
     @property
     def is_indented(self) -> bool:
         """Whether the first line only opens an object, so that the file cannot be JSONL."""
-        return cast(io.BufferedReader, self.stream).peek(3).startswith((b"{\n", b"{\r\n"))
+        return self.start.startswith((b"{\n", b"{\r\n"))
 
     def lines(self) -> Iterator[bytes]:
         """Files joined with `cat` have a BOM at the start of each."""
@@ -101,8 +103,14 @@ def unpacked(path: Path) -> Iterator[Unpacked]:
         elif start == parquet.MAGIC:
             stream = io.BufferedReader(_Pieces(parquet.json_lines(raw, record_bytes)))
         with stream:
-            encoding = json.detect_encoding(stream.peek(4)[:4])
-            yield Unpacked(cast(IO[bytes], stream), encoding, record_bytes, size if stream is raw else None)
+            start = stream.peek(_START_BYTES)[:_START_BYTES]
+            yield Unpacked(
+                cast(IO[bytes], stream),
+                start,
+                json.detect_encoding(start[:4]),
+                record_bytes,
+                size if stream is raw else None,
+            )
 
 
 def _from_zstd(raw: IO[bytes]) -> Iterator[bytes]:

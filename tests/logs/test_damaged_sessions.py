@@ -150,6 +150,20 @@ def test_a_note_that_ran_into_any_line_costs_nothing(tmp_path, agent):
         assert _served(tmp_path, spliced)[0] == REPLIES, f"line {number + 1}"
 
 
+@pytest.mark.parametrize("agent", ["claude-code", "claude-code-stream", "codex", "pi-v1", "pi-v3", "qwen-code"])
+def test_a_reply_in_an_unknown_kind_of_line_ends_the_run(tmp_path, agent):
+    records = [
+        {**record, "type": "new"} if '"text": "Both."' in jsonl([record]) else record for record in SESSIONS[agent]
+    ]
+    served, warnings = _served(tmp_path, [jsonl(records).encode()])
+    assert (served, "the run ends before that reply" in warnings[0]) == (REPLIES[:1], True)
+
+
+@pytest.mark.parametrize("agent", SESSIONS)
+def test_lines_that_end_in_carriage_returns_lose_nothing(tmp_path, agent):
+    assert _served(tmp_path, [line.replace(b"\n", b"\r") for line in _lines(agent)]) == (REPLIES, [])
+
+
 @pytest.mark.parametrize("agent", ["claude-code", "claude-code-stream", "codex", "gemini-cli"])
 def test_a_reply_whose_last_line_is_torn_is_not_served(tmp_path, agent):
     lines = _lines(agent)

@@ -190,4 +190,4 @@ def test_a_spliced_line_gives_up_its_whole_records_and_no_part_of_one(tmp_path):
     (tmp_path / "log").write_text('{"cut": "o{"n": 1}\n{"n": 2}{"n": 3}\n{"cut": {"n": 0}\n{"n": 4}\n')
     warnings = []
     records = LogFile(tmp_path / "log", warnings.append, one_record_a_line=True).records()
-    assert ([record["n"] for record in records], len(warnings)) == ([1, 2, 3, 4], 3)
+    assert ([record["n"] for record in records], len(warnings)) == ([1, 2, 3, 4], 2)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from replay_service.agents.claude_code.context import LineGroup, blocks_of
-from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, LogLine, Meaning
+from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, UNREAD_REPLY, LogLine, Meaning
 from replay_service.agents.common.values import dig
 from replay_service.files.records import LogFile
 
@@ -25,6 +25,8 @@ def meaning_of(line: LogLine) -> Meaning:
         calls = [block.get("id") for block in blocks if block.get("type") == "tool_use"]
         ends = dig(message, "stop_reason") == "end_turn" and any(block.get("type") == "text" for block in blocks)
         return Meaning("reply", calls, reply_key(record), ends)
+    if dig(message, "role") == "assistant" and not line.damage:
+        return UNREAD_REPLY
     if kind == "user":
         if results := [block.get("tool_use_id") for block in blocks if "tool_use_id" in block]:
             return Meaning("result", results)

@@ -18,6 +18,7 @@ from replay_service.agents.profile import LoggedTrial, Neighbours
 from replay_service.files.records import LogError, LogFile, quietly
 from replay_service.trajectory import Trajectory
 
+_KINDS = ("user", "assistant", "result")
 _SESSION = re.compile(rb'"(?:sessionId|session_id)"\s*:\s*"([^"]+)"')
 
 
@@ -44,7 +45,7 @@ class _Stream:
         line = LogLine(line.number, {**event, "uuid": uuid, "isMeta": event.get("isSynthetic")})
         if event.get("type") == "stream_event":
             self._take_partial(event["event"], call)
-        elif event.get("type") in ("user", "assistant", "result") or event.get("subtype") == "compact_boundary":
+        elif dig(event, "message", "role") or event.get("type") in _KINDS or event.get("subtype") == "compact_boundary":
             self.threads[call].take(line, file)
             self._running |= {call, *(block.get("id") for block in _blocks(event) if dig(block, "input", "prompt"))}
             self._close_sub_agent(line, file)

@@ -3,7 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from replay_service.agents.common.lost_lines import ANY_LOST_LINES, OTHER, UNKNOWN, LogLine, Meaning, before_lost_reply
+from replay_service.agents.common.lost_lines import (
+    ANY_LOST_LINES,
+    OTHER,
+    UNKNOWN,
+    UNREAD_REPLY,
+    LogLine,
+    Meaning,
+    before_lost_reply,
+)
 from replay_service.agents.common.values import dig
 from replay_service.dialects import responses
 from replay_service.dialects.base import objects, text_of
@@ -132,6 +140,9 @@ class _RolloutMeanings:
         if responses.is_model_item(item):
             call = item.get("call_id") or (item.get("id") if item.get("type") == "local_shell_call" else None)
             return Meaning("reply", [call] if call else [], self._reply)
+        payload = line.record.get("payload")
+        if not item and (dig(payload, "role") == "assistant" or dig(payload, "type") == "function_call"):
+            return UNREAD_REPLY
         if _is_prompt(item):
             return Meaning("prompt")
         return Meaning("other", ends_reply=_event_of(line).get("type") in _TASK_EDGES)

@@ -27,9 +27,10 @@ class Meaning(NamedTuple):
     calls: Collection[Any] = ()  # the ids of the tool calls that it makes, or that a result answers
     reply: Hashable = None  # where a reply takes several lines, they share this
     ends_reply: bool = False  # no line of the newest reply can follow
+    unread: bool = False  # it holds a reply, but in a kind of line that the reader does not know
 
 
-OTHER, UNKNOWN = Meaning("other"), Meaning("unknown")
+OTHER, UNKNOWN, UNREAD_REPLY = Meaning("other"), Meaning("unknown"), Meaning("reply", unread=True)
 
 
 def lines_of(file: LogFile) -> Iterator[LogLine]:
@@ -55,14 +56,15 @@ def before_lost_reply(
     steps = []
     for position, line in enumerate(lines):
         file.line = line.number
-        steps.append(_ReadLine(position, meaning_of(line), line.damage))
+        meaning = meaning_of(line)
+        steps.append(_ReadLine(position, meaning, ONE_LOST_LINE if meaning.unread else line.damage))
     found = _first_loss(steps)
     if found is None:
         return lines
     sign, end = found
     if any(step.meaning.role == "reply" for step in steps[end:]):
         file.line = lines[sign].number
-        file.warn("a line of a reply may be missing here, so the run ends before that reply")
+        file.warn("a line of a reply may be missing or unreadable here, so the run ends before that reply")
     return lines[:end]
 
 

@@ -1,7 +1,8 @@
 """What a reader of one log format is."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 from replay_service.files.records import LogFile
@@ -56,10 +57,17 @@ def rows_of(file: LogFile, field: str, is_item: Callable[[Any], bool]) -> Iterat
     """Each run as an object with its items under `field`. A file may also hold bare lists, or one item a line."""
     loose = []
     for value in file.values():
-        for row in value if isinstance(value, list) and value and not is_item(value[0]) else [value]:
+        for row in _rows_in(value, is_item) if isinstance(value, list | Iterator) else [value]:
             if is_item(row):
                 loose.append(row)
             else:
                 yield {field: row} if isinstance(row, list) else row
     if loose:
         yield {field: loose}
+
+
+def _rows_in(array: Iterable[Any], is_item: Callable[[Any], bool]) -> Iterable[Any]:
+    """An array of items is one row. Any other holds rows."""
+    rest = iter(array)
+    first = list(islice(rest, 1))
+    return chain(first, rest) if first and not is_item(first[0]) else [[*first, *rest]]

@@ -10,6 +10,7 @@ from replay_service.dialects.base import tool_of
 from replay_service.trajectory import Timing, Tool
 
 _MAX_SECONDS = 1e11
+_LONGEST_CALL = 7 * 86_400  # seconds. A longer one comes of two clocks or two units
 
 
 def dig(source: Any, *path: str) -> Any:
@@ -85,7 +86,7 @@ def timing_of(
         started = None
     if duration is None and started is not None and ended is not None:
         duration = round(ended - started, 6)
-    if duration is not None and not 0 <= duration < _MAX_SECONDS:
+    if duration is not None and not 0 <= duration < _LONGEST_CALL:
         duration = None
     return None if started is None and duration is None else Timing(started, None, duration)
 

@@ -74,7 +74,8 @@ def _reply(message: dict[str, Any], response: Any) -> Turn | None:
 
 def _inputs(message: dict[str, Any]) -> Iterator[Message]:
     for read in messages_of(message) if "role" in message else responses.read_items([message]):
-        code = dig(message, "extra", "returncode")
+        logged = number_of(dig(message, "extra", "returncode"))
+        code = None if logged is None else int(logged)
         if code is None and (printed := _RETURN_CODE.match(read.text)):
             code = int(printed[1])
         yield replace(read, exit_code=code)

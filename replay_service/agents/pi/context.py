@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from replay_service import jsontext
-from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, LogLine, Meaning
+from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, UNREAD_REPLY, LogLine, Meaning
 from replay_service.agents.common.values import dig, moment_of, seconds_of, timing_of, tools_of
 from replay_service.dialects.base import count_in, objects, text_of
 from replay_service.files.history import Transcript
@@ -51,6 +51,9 @@ class SessionEntry:
 def meaning_of(line: LogLine) -> Meaning:
     message = line.record.get("message")
     role = dig(message, "role") or line.record.get("type")
+    is_message = line.record.get("type") == "message"
+    if not line.damage and dig(message, "stopReason") and not (is_message and role == "assistant"):
+        return UNREAD_REPLY
     if role == "assistant":
         return Meaning("reply", [block.get("id") for block in _calls_in(message)])
     if role == "toolResult":
@@ -112,6 +115,8 @@ class PiContext:
                     self._tools = tools_of(message.get("toolsAdded"))
                 pieces = [text_of(message.get("content")), *(message.get("sections") or {}).values()]
                 self._add(Message("system", "\n\n".join(filter(None, pieces))))
+            case role if role != "bashExecution":
+                self._file.warn(f"a message with the unknown role {role!r:.60} was left out")
 
     def _add(self, message: Message) -> None:
         self._history.append((self._position, message))

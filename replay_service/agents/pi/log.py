@@ -6,7 +6,7 @@ from typing import Any
 
 from replay_service.agents.common.lost_lines import ONE_LOST_LINE, LogLine, before_lost_reply, lines_of, worst_of
 from replay_service.agents.common.reader import Reader
-from replay_service.agents.common.values import dig
+from replay_service.agents.common.values import dig, number_of
 from replay_service.agents.pi.context import PiContext, SessionEntry, meaning_of
 from replay_service.files.records import LogFile
 from replay_service.files.salvage import Damage
@@ -133,8 +133,8 @@ def _runs(file: LogFile) -> Iterator[_PiSession]:
     run = None
     for line in lines_of(file):
         if line.record.get("type") == "session" and not line.damage:
-            if (version := line.record.get("version", 1)) > _VERSION:
-                raise file.error(f"pi session version {version} is newer than this release reads")
+            if (version := number_of(line.record.get("version")) or 1) > _VERSION:
+                raise file.error(f"pi session version {version:g} is newer than this release reads")
             if run:
                 yield run
             run = _PiSession(line)
