@@ -37,7 +37,7 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
             reward=reward_of(row.get("reward")),
         )
         if mini_swe_agent.wrote(row["messages"]):
-            run = mini_swe_agent.trajectory_of(row)
+            run = mini_swe_agent.trajectory_of(row, warn)
             yield replace(run, instance_id=header.instance_id, model=header.model or run.model, reward=header.reward)
         elif row["response"] or row.get("raw_response") or (row.get("error") and requests.runs):
             _take_request(requests, row, header, warn)

@@ -66,6 +66,8 @@ def recognise(path: Path) -> Reader:
                 return reader
         except LogError as error:
             is_too_large = isinstance(error, BeyondReach)
+            if reader := next((r for r in READERS if r.part_names and re.fullmatch(r.part_names, path.name)), None):
+                return reader  # which judges the damage as it reads the whole run
             if not _LOG_MARKS.search(head):
                 kind = UnknownForm if is_too_large or (is_json and is_named_as_log) else NotALog
                 raise kind(path, error.line, error.cause) from None

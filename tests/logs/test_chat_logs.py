@@ -13,11 +13,13 @@ from log_samples import (
     claude_call,
     completion,
     histories,
+    jsonl,
     mini,
     openhands,
     openhands_call,
     openhands_say,
     read,
+    samples,
     swe_agent,
     trace,
     user,
@@ -216,3 +218,10 @@ def test_verifiers_v1_helper_is_a_run_of_its_own(runs_of):
 def test_verifiers_v1_loop_of_parents_is_an_error(runs_of):
     with pytest.raises(UserError, match="no earlier node"):
         runs_of(trace(chat(), [3, 0, 1, 2]))
+
+
+@pytest.mark.parametrize("sample", ["mini", "verifiers-v0", "verifiers-trace", "openhands"])
+def test_a_reply_field_that_is_not_understood_is_reported(tmp_path, sample):
+    text = jsonl(samples()[sample][1]).replace('"content": "Building."', '"content": "Building.", "tool_uses": [1]')
+    (tmp_path / "log").write_text(text, encoding="utf-8")
+    assert "'tool_uses' is not understood" in read(tmp_path)[1].warnings[0]

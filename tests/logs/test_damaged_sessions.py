@@ -25,6 +25,9 @@ from log_samples import (
     pi_session,
     qwen_say,
     read,
+    sdk_call,
+    sdk_result,
+    sdk_run,
     user,
 )
 
@@ -169,6 +172,17 @@ def test_a_reply_whose_last_line_is_torn_is_not_served(tmp_path, agent):
     lines = _lines(agent)
     number = next(n for n, line in enumerate(lines) if b'"c3"' in line)
     assert _served(tmp_path, [*lines[:number], lines[number][:30]])[0] == REPLIES[:1]
+
+
+@pytest.mark.parametrize("as_folder", [False, True])
+@pytest.mark.parametrize(("torn", "replies"), [(sdk_call("c3", response="r2"), 1), (sdk_result("c2"), 2)])
+def test_a_torn_openhands_event_takes_its_reply_with_it(tmp_path, as_folder, torn, replies):
+    events = [*sdk_run()[:3], sdk_call("c2", "Both.", "r2")]
+    lines = [*jsonl(events).splitlines(keepends=True), json.dumps(torn)[:70]]
+    for number, text in enumerate(lines if as_folder else ["".join(lines)]):
+        (tmp_path / (f"event-{number}.json" if as_folder else "events.jsonl")).write_text(text, encoding="utf-8")
+    (run,), _ = read(tmp_path)
+    assert [turn.text for turn in run.turns] == ["Building.", "Both."][:replies]
 
 
 @pytest.mark.parametrize(

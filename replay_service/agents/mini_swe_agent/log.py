@@ -1,12 +1,12 @@
 """mini-swe-agent's `.traj.json`, versions 1 and 2, with commands in text or in tool calls."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service.agents.common.chatlog import ChatLog, messages_of, turn_of, turn_of_response
+from replay_service.agents.common.chatlog import ChatLog, messages_of, once_each, turn_of, turn_of_response
 from replay_service.agents.common.reader import Checked, Reader
 from replay_service.agents.common.values import dig, id_of, number_of, timing_of
 from replay_service.agents.mini_swe_agent.usual import NAME, UsualLog
@@ -29,15 +29,16 @@ def wrote(messages: Sequence[dict[str, Any]]) -> bool:
     )
 
 
-def trajectory_of(document: dict[str, Any]) -> Trajectory:
-    log, model, previous_time = ChatLog(), None, None
+def trajectory_of(document: dict[str, Any], warn: Callable[[str], None] | None = None) -> Trajectory:
+    log, model, previous_time = ChatLog(warn=warn), None, None
     for message in objects(document, "messages"):
         time = number_of(dig(message, "extra", "timestamp") or message.get("timestamp"))
         response = message if message.get("object") == "response" else dig(message, "extra", "response")
         model = model or dig(response, "model")
         if message.get("role") == "assistant" or response is message:
             if turn := _reply(message, response):
-                log.reply(replace(turn, timing=timing_of(previous_time, ended=time)))
+                stored = log.reply(replace(turn, timing=timing_of(previous_time, ended=time)))
+                log.report(stored, None if response is message else message)
         elif message.get("role") != "exit":
             # A reply with no valid action leaves the history. Recent releases keep it on the error message.
             if discarded := _turn_in(response):
@@ -85,11 +86,12 @@ def _read(file: LogFile) -> Iterator[Trajectory | Checked]:
     if (usual := file.document(UsualLog)) and (run := usual.trajectory()):
         yield Checked(run)
         return
+    warn = once_each(file)
     for document in file.records():
         version = document.get("trajectory_format") or f"{_FORMAT}1"
         if version.removeprefix(_FORMAT).partition(".")[0] != "1":
             raise file.error(f"{version} is newer than this release reads")
-        yield trajectory_of(document)
+        yield trajectory_of(document, warn)
 
 
 def _recognises(record: dict[str, Any]) -> bool:

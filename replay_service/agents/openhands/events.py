@@ -19,8 +19,8 @@ _ID_OF_PARSED_CALL = re.compile(r"toolu_\d{1,4}")  # what OpenHands names a call
 
 
 class _EventHistory:
-    def __init__(self, latencies: dict[Any, Any]) -> None:
-        self.log = ChatLog()
+    def __init__(self, latencies: dict[Any, Any], warn: Callable[[str], None]) -> None:
+        self.log = ChatLog(warn=warn)
         self.model: str | None = None
         self._latencies = latencies
         self._event_ids: list[int] = []  # of each message in the history
@@ -59,6 +59,7 @@ class _EventHistory:
             from_text = any(_ID_OF_PARSED_CALL.fullmatch(call.id) for call in turn.calls)
             timing = timing_of(duration=number_of(self._latencies.get(response.get("id"))))
             self.log.reply(replace(turn, rebuilt=turn.rebuilt or from_text, timing=timing))
+            self.log.report(turn, response["choices"][0]["message"])
             self.model = self.model or response.get("model")
             self._response_id, self._calls_to_come = response.get("id"), [call.id for call in turn.calls]
         if call_id in self._calls_to_come:
@@ -91,13 +92,13 @@ class _EventHistory:
 def _trajectory(row: dict[str, Any], warn: Callable[[str], None]) -> Trajectory:
     row = {**row, **{name: decoded_or_text(row.get(name)) for name in ("metrics", "metadata", "report")}}
     events = objects({"history": decoded(row.get("history"))}, "history")
-    run = sdk.run_of(events, row, warn) if events and sdk.is_event(events[0]) else _run_of(events, row)
+    run = sdk.run_of(events, row, warn) if events and sdk.is_event(events[0]) else _run_of(events, row, warn)
     return replace(run, instance_id=id_of(row.get("instance_id")), reward=number_of(dig(row, "report", "resolved")))
 
 
-def _run_of(events: list[dict[str, Any]], row: dict[str, Any]) -> Trajectory:
+def _run_of(events: list[dict[str, Any]], row: dict[str, Any], warn: Callable[[str], None]) -> Trajectory:
     latencies = dig(row, "metrics", "response_latencies") or ()
-    run = _EventHistory({entry.get("response_id"): entry.get("latency") for entry in latencies})
+    run = _EventHistory({entry.get("response_id"): entry.get("latency") for entry in latencies}, warn)
     # The event store keeps single events and pages of them in files of their own. Without a task they are no run.
     if any(event.get("action") == "message" and event.get("source") == "user" for event in events):
         for event in events:

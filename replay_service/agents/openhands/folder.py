@@ -13,6 +13,7 @@ from replay_service.agents.common.values import dig
 from replay_service.agents.openhands import sdk
 from replay_service.agents.profile import Neighbours
 from replay_service.files.records import LogError, LogFile, quietly
+from replay_service.files.salvage import Damage, damage_in
 from replay_service.trajectory import Trajectory
 
 _STATE_FILE = "base_state.json"
@@ -55,7 +56,17 @@ def _events_in(folder: Path, file: LogFile) -> list[sdk.Event]:
             if number < len(paths) - 1:
                 raise
             file.warn(f"the last event, {paths[number].name}, is torn and was left out")
+            return _before_torn(events, damage_in(quietly(paths[number]).head().decode().strip()), file)
     return events
+
+
+def _before_torn(events: list[sdk.Event], torn: Damage, file: LogFile) -> list[sdk.Event]:
+    """Each call of a reply is an event, so a torn event of the agent's may belong to the reply before it."""
+    if torn.beginning.get("source") not in (None, "agent") or not events or events[-1]["kind"] != "ActionEvent":
+        return events
+    file.warn("a call of the last reply may be missing, so the run ends before that reply")
+    response = events[-1].get("llm_response_id")
+    return [event for event in events if (event["kind"], event.get("llm_response_id")) != ("ActionEvent", response)]
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
@@ -65,7 +76,8 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
     else:
         records = list(file.records())
         if sdk.is_event(records[0]):  # a list of events
-            yield sdk.run_of(records, {}, once_each(file))
+            events = _before_torn(records, file.damaged_lines[-1][1], file) if file.damaged_lines else records
+            yield sdk.run_of(events, {}, once_each(file))
             return
         folder, state = file.path.with_name("events"), records[0]
     yield replace(sdk.run_of(_events_in(folder, file), state, once_each(file)), session=state.get("id"))
@@ -80,5 +92,6 @@ READER = Reader(
     name="openhands-sdk",
     recognises=_recognises,
     read=_read,
+    part_names=_EVENT_FILE.pattern,
     marks=rb'"persistence_dir"\s*:|"openrouter_app_name"\s*:',
 )

@@ -1,11 +1,11 @@
 """verifiers: `results.jsonl` of v0, and `traces.jsonl` of v1 with one trace or one episode a line."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service.agents.common.chatlog import ChatLog, messages_of
+from replay_service.agents.common.chatlog import ChatLog, messages_of, once_each
 from replay_service.agents.common.reader import Errored, Reader
 from replay_service.agents.common.values import dig, id_of, number_of, reward_of, timing_of, tools_of
 from replay_service.agents.verifiers.trace import runs_in
@@ -17,17 +17,18 @@ _TRACE_VERSION = 1
 
 
 def _read(file: LogFile) -> Iterator[Trajectory | Errored]:
+    warn = once_each(file)
     for row in file.records():
         if "traces" in row:
             traces = objects(row, "traces")
             if not traces:
                 yield _outcome(Trajectory((), _task_id(dig(row, "task", "data"))), _failure(row))
             for trace in traces:
-                yield from _read_trace(trace, _failure(trace) or _failure(row), file)
+                yield from _read_trace(trace, _failure(trace) or _failure(row), file, warn)
         elif "nodes" in row:
-            yield from _read_trace(row, _failure(row), file)
+            yield from _read_trace(row, _failure(row), file, warn)
         else:
-            yield _outcome(_rollout(row), _error_name(row["error"]) if row.get("error") else None)
+            yield _outcome(_rollout(row, warn), _error_name(row["error"]) if row.get("error") else None)
 
 
 def _outcome(trajectory: Trajectory, failure: str | None) -> Trajectory | Errored:
@@ -45,7 +46,9 @@ def _error_name(error: Any) -> str:
     return str(dig(error, "type") or dig(error, "error") or error)[:200]
 
 
-def _read_trace(trace: dict[str, Any], failure: str | None, file: LogFile) -> Iterator[Trajectory | Errored]:
+def _read_trace(
+    trace: dict[str, Any], failure: str | None, file: LogFile, warn: Callable[[str], None]
+) -> Iterator[Trajectory | Errored]:
     if trace.get("version", 1) > _TRACE_VERSION:
         raise file.error(f"trace version {trace['version']} is newer than this release reads")
     task = dig(trace, "task", "data") or trace.get("task")
@@ -56,7 +59,7 @@ def _read_trace(trace: dict[str, Any], failure: str | None, file: LogFile) -> It
     ]
     model = next((call["model"] for call in objects(trace, "calls") if call.get("model")), None)
     session = id_of(trace.get("id"))
-    for number, log in enumerate(runs_in(trace)):
+    for number, log in enumerate(runs_in(trace, warn)):
         trajectory = Trajectory(
             log.turns,
             _task_id(task),
@@ -78,9 +81,9 @@ def _task_id(task: Any) -> str | None:
     return (id_of(own) if isinstance(own, str | int) else None) or id_of(dig(task, "idx"))
 
 
-def _rollout(row: dict[str, Any]) -> Trajectory:
+def _rollout(row: dict[str, Any], warn: Callable[[str], None]) -> Trajectory:
     """v0. An assistant message in the prompt is an example, not a reply."""
-    log = ChatLog(tools_of(row.get("tool_defs") or row.get("oai_tools") or dig(row, "info", "oai_tools")))
+    log = ChatLog(tools_of(row.get("tool_defs") or row.get("oai_tools") or dig(row, "info", "oai_tools")), warn)
     for message in _messages(row, "prompt", "user"):
         log.add(*messages_of(message))
     log.take(_messages(row, "completion", "assistant"))

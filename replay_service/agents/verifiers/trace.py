@@ -1,6 +1,6 @@
 """The tree of messages in a verifiers v1 trace, sorted into runs: the agent's, and those of its helpers."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -23,7 +23,7 @@ class _SampledNode:
     root: dict[str, Any]
 
 
-def runs_in(trace: dict[str, Any]) -> list[ChatLog]:
+def runs_in(trace: dict[str, Any], warn: Callable[[str], None]) -> list[ChatLog]:
     """The main run first: it is the one that made the last call."""
     calls = _calls(trace)
     continued = {call.after for call in calls}
@@ -35,7 +35,7 @@ def runs_in(trace: dict[str, Any]) -> list[ChatLog]:
         opening = tuple(takewhile(lambda message: message.role != "assistant", call.request))
         replies = [identity(message) for message in call.request if message.role == "assistant"]
         known = run if handed_over else run_at.get(call.after) or run_at.get(replies[-1] if replies else opening)
-        run = known or ChatLog(tools_of(call.root.get("tools") or (None if runs else trace.get("tools"))))
+        run = known or ChatLog(tools_of(call.root.get("tools") or (None if runs else trace.get("tools"))), warn)
         if not known:
             runs.append(run)
         handed_over = bool(replies and following and call.node not in continued and _summarises(call, following))
@@ -43,7 +43,7 @@ def runs_in(trace: dict[str, Any]) -> list[ChatLog]:
             run.side_call(call.turn, call.request)
         else:
             run.messages = list(call.request)
-            run.reply(call.turn)
+            run.report(run.reply(call.turn), trace["nodes"][call.node]["message"])
         run_at[call.node] = run_at[opening] = run_at[identity(call.turn.as_message())] = run
     return [run, *(other for other in runs if other is not run)]
 
