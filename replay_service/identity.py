@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
 from replay_service import jsontext
 from replay_service.errors import UserError
 from replay_service.trajectory import Message, ToolCall
@@ -58,9 +61,12 @@ def identity(message: Message, mask: Mask | None = None) -> int:
         for call in message.calls:
             digest = hash((digest, call.id, call.name, arguments_of(call)))
         return digest
-    masked_calls = tuple([(call.name, mask(arguments_of(call))) for call in message.calls])
-    attachments = tuple([(attached.kind, mask(attached.content)) for attached in message.attachments])
-    return hash((message.role, mask(message.text).strip(), masked_calls, attachments))
+    digest = hash((message.role, mask(message.text).strip()))
+    for call in message.calls:
+        digest = hash((digest, "call", call.name, mask(arguments_of(call))))
+    for attached in message.attachments:
+        digest = hash((digest, attached.kind, mask(attached.content)))
+    return digest
 
 
 def unmasked(text: str) -> str:
@@ -103,7 +109,7 @@ def chained(digest: int, value: int) -> int:
     return hash((digest, value))
 
 
-class Digests(NamedTuple):
+class Digests(Struct, frozen=True, gc=False):
     """What a history comes to. Each can be extended message by message."""
 
     messages: int = 0  # all but system messages
@@ -114,7 +120,7 @@ class Digests(NamedTuple):
 
     def extended(self, roles: Iterable[int], identities: Iterable[int]) -> "Digests":
         """`chained`, written out: this runs for every message of every request."""
-        messages, replies, system, tail, count = self
+        messages, replies, system, tail, count = astuple(self)
         for role, value in zip(roles, identities, strict=True):
             if role == SYSTEM:
                 system = hash((system, value))

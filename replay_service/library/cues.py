@@ -3,12 +3,15 @@
 import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
 from replay_service import jsontext
-from replay_service.identity import Digests, History, Mask, identity, unmasked
+from replay_service.identity import ROLE_LETTERS, Digests, History, Mask, identity, unmasked
 from replay_service.library.entries import Entry
 from replay_service.library.spool import Spool
 from replay_service.library.tables import SortedTable
@@ -31,7 +34,7 @@ class Kind:
     END = 8  # what followed the last reply. It has no turn
 
 
-class Cue(NamedTuple):
+class Cue(Struct, frozen=True, order=True, gc=False):
     number: int  # in this process
     recording: int
     turn_index: int  # among all of the trajectory's turns
@@ -139,7 +142,7 @@ class CueIndex:
         return [cue for cue in cues if cue.turn_index == turn_index and not cue.kind & Kind.END]
 
     def cue(self, number: int) -> Cue:
-        return Cue._make(_CUE.unpack_from(self._cues, number * _CUE.size))
+        return Cue(*_CUE.unpack_from(self._cues, number * _CUE.size))
 
     def _group(self, key: int) -> list[Cue]:
         numbers = self._table.get(key)
@@ -172,7 +175,7 @@ class CueIndex:
 
     def turn(self, place: int) -> Turn:
         """The turn whose reply has this place, without its inputs."""
-        return jsontext.loads_as(b"{" + self._spool.read(self._offsets[place], -self._sizes[place]), Turn)
+        return jsontext.loads_as(self._spool.read(self._offsets[place], -self._sizes[place]), Turn)
 
     def turn_bytes(self, place: int) -> int:
         return -self._sizes[place]
@@ -182,11 +185,11 @@ class CueIndex:
 
     # Adding
 
-    def add_message(self, role: int, message_identity: int, offset: int, size: int) -> None:
-        self.roles.append(role)
-        self.identities.append(message_identity)
-        self._offsets.append(offset)
-        self._sizes.append(size)
+    def add_messages(self, messages: Sequence[Message], offsets: Iterable[int], sizes: Iterable[int]) -> None:
+        self.roles.extend([ROLE_LETTERS[message.role] for message in messages])
+        self.identities.extend(map(identity, messages))
+        self._offsets.extend(offsets)
+        self._sizes.extend(sizes)
 
     def context_of(self, tools: int | None, ask: Ask | None, tools_at: int) -> int:
         key = tools, b"" if ask is None else jsontext.dumps_struct(ask)
@@ -203,22 +206,23 @@ class CueIndex:
 
     def add_cue(self, cue: Cue, position: int, entry: Entry, last_reply: Message | None, is_copy: bool) -> None:
         """`is_copy`: the agent wrote `last_reply` itself, so it can hold a date where a served reply cannot change."""
-        self._cues += _CUE.pack(*cue)
+        self._cues += _CUE.pack(*astuple(cue))
         self._positions.append(position)
-        add, task, number = self._table.add, entry.own_name, cue.number
+        task = entry.own_name
+        keys: list[Hashable] = [(task, "replies", cue.replies)]
         if entry.has_prompts and not cue.kind & (Kind.BRIDGE | Kind.END):
-            add(hash((cue.messages, cue.system)), number)
-        add(hash((task, "replies", cue.replies)), number)
+            keys.append((cue.messages, cue.system))
         if last_reply is not None:
             key = identity(last_reply, unmasked)
-            add(hash((task, key)), number)
+            keys.append((task, key))
             if is_copy and (masked := identity(last_reply, self._mask)) != key:
-                add(hash((task, masked)), number)
+                keys.append((task, masked))
             if not entry.by_proxy:
-                add(hash((task, fingerprint(last_reply))), number)
+                keys.append((task, fingerprint(last_reply)))
+        self._table.add(map(hash, keys), cue.number)
 
     def add_response_id(self, response_id: str, number: int) -> None:
-        self._table.add(hash(("response", response_id)), number)
+        self._table.add([hash(("response", response_id))], number)
 
     def sort(self) -> None:
         self._table.sort()

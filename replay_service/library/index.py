@@ -2,18 +2,18 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple, Self
 
-from replay_service import jsontext
 from replay_service.agents import ANY_AGENT, profile_named, profile_of_recording
 from replay_service.agents.common.reader import Packed
 from replay_service.agents.profile import Profile
 from replay_service.errors import UserError
-from replay_service.identity import REDACTED, identity, unmasked
+from replay_service.identity import identity, unmasked
+from replay_service.library import stored
 from replay_service.library.cues import CueIndex
 from replay_service.library.entries import Entry, link_entries
 from replay_service.library.indexing import TrajectoryIndexer
@@ -124,7 +124,7 @@ class Library:
         entry = self.all[number]
         with self._indexing:
             data, unpack = self._spool.read(*entry.place), self._unpackers.get(number)
-        return unpack(data) if unpack else jsontext.loads_as(data, Trajectory)
+        return unpack(data) if unpack else stored.trajectory_in(data)
 
     def scope_of(self, numbers: Iterable[int], attempt: int | None = None) -> Scope:
         entries = [self.all[number] for number in numbers if number in self.served]
@@ -221,9 +221,5 @@ class Library:
         if entry.by_proxy and (trajectory.instance_id or not entry.has_id):
             system = [identity(message, self.texts.mask) for message in first if message.role == "system"]
             entry.first_request = hash((entry.task_key, *system) if entry.profile is ANY_AGENT else entry.task_key)
-        self.delegated.update(hash(prompt) for turn in trajectory.turns for prompt in delegated_prompts(turn))
-        self.has_redactions = self.has_redactions or any(REDACTED in text for text in _texts_in(trajectory))
-
-
-def _texts_in(trajectory: Trajectory) -> Iterator[str]:
-    return (entry.text for turn in trajectory.turns for entry in turn.inputs if isinstance(entry, Message))
+        self.delegated.update(map(hash, delegated_prompts(trajectory.turns)))
+        self.has_redactions = self.has_redactions or indexer.has_redactions

@@ -1,19 +1,20 @@
 """Writes one trajectory to the spool, and adds a cue for each of its turns to the index."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import groupby
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from replay_service import jsontext
-from replay_service.identity import ASSISTANT, ROLE_LETTERS, SYSTEM, TOOL, Digests, identity
+from replay_service.identity import ASSISTANT, REDACTED, SYSTEM, TOOL, Digests
+from replay_service.library import stored
 from replay_service.library.cues import Cue, CueIndex, Kind, Spans, tools_digest
 from replay_service.library.entries import Entry
 from replay_service.library.spool import Spool
 from replay_service.trajectory import Kept, Message, Trajectory, Turn
 
 
-class _Trail(NamedTuple):
+class _Trail(Struct, frozen=True, gc=False):
     """A history, as places in the table of messages."""
 
     spans: Spans = ()
@@ -33,6 +34,7 @@ class TrajectoryIndexer:
         self._served: set[int] = set()
         self.openings: dict[tuple[int, ...], list[Message]] = {}  # of the requests that start anew
         self.last_replies: list[Message] = []  # that the requests end on
+        self.has_redactions = False
 
     def run(self) -> None:
         self._store()
@@ -41,34 +43,23 @@ class TrajectoryIndexer:
         self._entry.cues = range(first, len(self._index))
 
     def _store(self) -> None:
-        """As one JSON document, in which each message and each turn can also be read alone."""
-        trajectory, data = self._trajectory, bytearray(b'{"turns":[')
-        places: list[tuple[int, int]] = []
-
-        def add_list(entries: Iterable[Message | Kept]) -> None:
-            for number, entry in enumerate(entries):
-                encoded = jsontext.dumps_struct(entry)
-                data.extend(b"," if number else b"")
-                if isinstance(entry, Message):
-                    self._messages.append(entry)
-                    places.append((len(data), len(encoded)))
-                data.extend(encoded)
-
-        for number, turn in enumerate(trajectory.turns):
-            data += b',{"inputs":[' if number else b'{"inputs":['
-            add_list(turn.inputs)
-            rest = jsontext.dumps_struct(replace(turn, inputs=()))[1:]
-            self._replies.append(self._first_place + len(places))
-            self._messages.append(turn.as_message())
-            places.append((len(data) + 2, -len(rest)))
-            data += b"]," + rest
-        data += b'],"trailing":['
-        add_list(trajectory.trailing)
-        data += b"]" + jsontext.dumps_struct(replace(trajectory, turns=(), trailing=())).removeprefix(b'{"turns":[]')
-        offset = self._spool.append(bytes(data))
-        self._entry.place, self._served = (offset, len(data)), set(self._replies)
-        for message, (start, size) in zip(self._messages, places, strict=True):
-            self._index.add_message(ROLE_LETTERS[message.role], identity(message), offset + start, size)
+        items = stored.items_of(self._trajectory)
+        lines = list(map(jsontext.dumps_struct, items))
+        data = b"\n".join(lines)
+        offset = self._spool.append(data)
+        self._entry.place, self.has_redactions = (offset, len(data)), REDACTED.encode() in data
+        offsets, sizes = [], []
+        for item, size in zip(items, map(len, lines), strict=True):
+            if isinstance(item, Turn):
+                self._replies.append(self._first_place + len(self._messages))
+                item, size = item.as_message(), -size
+            if isinstance(item, Message):
+                self._messages.append(item)
+                offsets.append(offset)
+                sizes.append(size)
+            offset += abs(size) + 1
+        self._served = set(self._replies)
+        self._index.add_messages(self._messages, offsets, sizes)
 
     def _add_cues(self) -> None:
         index, turns = self._index, self._trajectory.turns
@@ -98,16 +89,16 @@ class TrajectoryIndexer:
             if number and request.digests.replies != history.digests.replies:
                 # A compaction or a cut stream came before this turn. A run that has neither goes straight on.
                 results = results or [place for place in added if index.roles[place] == TOOL]
-                bridge = self._extended(history, results)
+                bridge = self._with_places(history, results)
                 self._add(bridge, turn, turn_index, number, kind | Kind.BRIDGE, context, reply, -1)
             self._add(request, turn, turn_index, number, kind, context, reply, position)
             if not is_end:
-                asked, history = request, self._extended(request, [reply])
+                asked, history = request, self._extended(request, reply, reply + 1)
                 tools, results, number = own_tools, [], number + 1
 
     def _request(self, turn: Turn, history: _Trail, start: int) -> _Trail:
-        if not turn.rewrites and not any(isinstance(entry, Kept) for entry in turn.inputs):
-            return self._extended(history, range(start, start + len(turn.inputs)))
+        if not turn.rewrites and Kept not in map(type, turn.inputs):
+            return self._extended(history, start, start + len(turn.inputs))
         earlier, places = history.places(), []
         for entry in turn.inputs:
             if isinstance(entry, Kept):
@@ -115,20 +106,22 @@ class TrajectoryIndexer:
             else:
                 places.append(start)
                 start += 1
-        return self._extended(_Trail() if turn.rewrites else history, places)
+        return self._with_places(_Trail() if turn.rewrites else history, places)
 
-    def _extended(self, trail: _Trail, places: Sequence[int]) -> _Trail:
-        spans, last_reply = list(trail.spans), trail.last_reply
-        roles = [self._index.roles[place] for place in places]
-        for place, role in zip(places, roles, strict=True):
-            if spans and spans[-1][1] == place:
-                spans[-1] = spans[-1][0], place + 1
-            else:
-                spans.append((place, place + 1))
-            if role == ASSISTANT:
-                last_reply = place
-        digests = trail.digests.extended(roles, map(self._index.identities.__getitem__, places))
-        return _Trail(tuple(spans), digests, last_reply)
+    def _extended(self, trail: _Trail, start: int, stop: int) -> _Trail:
+        """With the messages from `start` to `stop`."""
+        if start == stop:
+            return trail
+        spans, roles = trail.spans, self._index.roles[start:stop]
+        spans = (*spans[:-1], (spans[-1][0], stop)) if spans and spans[-1][1] == start else (*spans, (start, stop))
+        last_reply = start + roles.rfind(ASSISTANT) if ASSISTANT in roles else trail.last_reply
+        return _Trail(spans, trail.digests.extended(roles, self._index.identities[start:stop]), last_reply)
+
+    def _with_places(self, trail: _Trail, places: Sequence[int]) -> _Trail:
+        for _, neighbours in groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
+            run = [place for _, place in neighbours]
+            trail = self._extended(trail, run[0], run[-1] + 1)
+        return trail
 
     def _note_opening(self, request: _Trail) -> None:
         opening = []
@@ -156,8 +149,10 @@ class TrajectoryIndexer:
             0 if kind & Kind.END else hash(jsontext.dumps_struct(turn.wire)) if turn.unread else index.identities[reply]
         )
         last_identity = 0 if request.last_reply is None else index.identities[request.last_reply]
-        place = len(index), self._entry.number, turn_index, number, kind, context, reply
-        cue = Cue(*place, index.spans_number(request.spans[:-1]), start, stop, *request.digests, last_identity, answer)
+        place, digests = (len(index), self._entry.number, turn_index, number, kind, context, reply), request.digests
+        spans = index.spans_number(request.spans[:-1]), start, stop
+        hashes = digests.messages, digests.replies, digests.system, digests.tail
+        cue = Cue(*place, *spans, *hashes, digests.reply_count, last_identity, answer)
         last_reply = None if request.last_reply is None else self._messages[request.last_reply - self._first_place]
         index.add_cue(cue, position, self._entry, last_reply, request.last_reply not in self._served)
         self.last_replies += [last_reply] if last_reply else []

@@ -1,7 +1,7 @@
 """How agents change a reply when they send it back, and what they hand on from it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -37,9 +37,9 @@ def has_cut_start_before_it(sent: Message, recorded: Message) -> bool:
     return has_same_calls and start != sent.text and recorded.text.startswith(start.replace(recorded.text, ""))
 
 
-def delegated_prompts(turn: Turn) -> Iterator[str]:
-    """The texts that this turn may have handed to a sub-agent."""
-    for call in turn.calls:
+def delegated_prompts(turns: Iterable[Turn]) -> Iterator[str]:
+    """The texts that these turns may have handed to sub-agents."""
+    for call in [part for turn in turns for part in turn.parts if isinstance(part, ToolCall)]:
         if _DELEGATING_TOOL.search(call.name) and isinstance(arguments := _parsed(call), dict):
             yield from ANY_AGENT.prompts_in(
                 Message("user", value) for value in arguments.values() if isinstance(value, str)

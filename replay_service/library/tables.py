@@ -15,12 +15,14 @@ class SortedTable:
         self._values = [array("i") for _ in range(_BUCKETS)]
         self._later: dict[int, list[int]] | None = None  # what came after `sort`
 
-    def add(self, key: int, value: int) -> None:
-        if self._later is None:
-            self._keys[key % _BUCKETS].append(key)
-            self._values[key % _BUCKETS].append(value)
-        else:
-            self._later.setdefault(key, []).append(value)
+    def add(self, keys: Iterable[int], value: int) -> None:
+        for key in keys:
+            if self._later is None:
+                bucket = key % _BUCKETS
+                self._keys[bucket].append(key)
+                self._values[bucket].append(value)
+            else:
+                self._later.setdefault(key, []).append(value)
 
     def sort(self) -> None:
         """Before the first `get`."""

@@ -18,7 +18,7 @@ _REMEMBERED_TEXTS = 256
 
 def fingerprint(reply: Message) -> Hashable:
     """What every agent sends back unchanged: the calls' ids and names, else the text."""
-    return tuple([(call.id, call.name) for call in reply.calls]) or reply.text.strip()
+    return tuple([(call.id, call.name) for call in reply.calls]) if reply.calls else reply.text.strip()
 
 
 def hash_key(text: str) -> str:

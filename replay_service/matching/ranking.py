@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from replay_service.agents import ANY_AGENT
 from replay_service.library.cues import Cue, Kind
 from replay_service.matching.differences import DIVERGING
@@ -116,7 +118,7 @@ def _few(search: Search, cues: list[Cue]) -> list[Cue]:
 def _recordings_with_longest_start(search: Search) -> set[int]:
     """Those in which the longest start of the request, beyond its opening, was itself a request."""
     before_replies, _ = search.query.history.digests_around_replies()
-    starts = (search.query.digests._replace(messages=digest) for digest in reversed(before_replies[1:]))
+    starts = (replace(search.query.digests, messages=digest) for digest in reversed(before_replies[1:]))
     return {cue.recording for cue in next(filter(None, map(search.index.with_request, starts)), ())}
 
 

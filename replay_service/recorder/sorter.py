@@ -252,7 +252,7 @@ class Sorter:
             *([("response", turn.response_id)] if turn.response_id else []),
             *([("session", run.scope)] if run.scope else []),
             *(("called", call.id) for call in reply.calls),
-            *(("delegated", prompt) for prompt in delegated_prompts(turn)),
+            *(("delegated", prompt) for prompt in delegated_prompts([turn])),
         ]
         self._file_under(run, list(dict.fromkeys([*(key for key in lasting if key[0] != "response"), *keys])))
 
