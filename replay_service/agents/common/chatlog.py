@@ -1,24 +1,25 @@
 """Chat messages as logs and people write them: looser than on the wire."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from replay_service import jsontext
 from replay_service.agents.common.blocks import ANTHROPIC_TYPES, respelled
+from replay_service.agents.common.plain import PlainChatMessage
 from replay_service.agents.common.values import decoded, dig
 from replay_service.dialects import chat, messages, responses
 from replay_service.dialects.base import objects
 from replay_service.files.history import Transcript
 from replay_service.files.records import LogFile
-from replay_service.trajectory import Message, Opaque, Part, Text, Tool, ToolCall, Turn
+from replay_service.trajectory import Message, Opaque, Tool, Turn
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_PLAIN_FIELDS = frozenset({"role", "content", "tool_calls"})
-_USUAL_FIELDS = _PLAIN_FIELDS | {"toolCalls", "function_call", "tool_call_id"}
+_USUAL_FIELDS = {"role", "content", "tool_calls", "toolCalls", "function_call", "tool_call_id"}
 _MAY_HOLD_OUTPUT = re.compile(r"(?i)(?:call|invocation|use)s?$|^(?:parts|text|value)$")
 
 
@@ -45,23 +46,6 @@ def turn_of(message: Mapping[str, Any], finish_reason: str | None = None, usage:
     if signed := messages.read_parts(objects(message, "thinking_blocks")):  # where LiteLLM keeps signatures
         turn = replace(turn, parts=(*signed, *turn.parts[bool(turn.reasoning) :]))
     return replace(turn, rebuilt=rebuilt)
-
-
-def _plain_turn(message: Mapping[str, Any]) -> Turn | None:
-    """A reply with only text and whole function calls, which is read several times quicker than one of any shape."""
-    text, calls = message.get("content"), message.get("tool_calls", [])
-    if not (message.keys() <= _PLAIN_FIELDS and isinstance(text, str | None) and isinstance(calls, list)):
-        return None
-    parts: list[Part] = [Text(text)] if text else []
-    for call in calls:
-        match call:
-            case {"id": str(id_), "type": "function", "function": {"name": str(name), "arguments": str(arguments)}} if (
-                id_ and len(call) == 3
-            ):
-                parts.append(ToolCall(id_, name, arguments))
-            case _:
-                return None
-    return Turn(tuple(parts), "tool_calls" if calls else "stop")
 
 
 def turn_of_response(response: Mapping[str, Any]) -> Turn | None:
@@ -152,16 +136,44 @@ class ChatLog(Transcript):
         self._unanswered: list[str] = []
         self._replies = 0
 
-    def take(self, logged: Iterable[Mapping[str, Any]]) -> None:
+    def take(self, logged: Sequence[Mapping[str, Any]]) -> None:
         """Messages of which each assistant's is a reply."""
+        if not self.messages and not self._replies and self._took_plainly(logged):
+            return
         for message in logged:
             if message["role"] != "assistant":
                 self.add(*messages_of(message))
-            elif plain := _plain_turn(message):
-                self.reply(plain)
             else:
                 finish_reason = message.get("finish_reason") or message.get("stop_reason")
                 self.report(self.reply(turn_of(message, finish_reason, message.get("usage"))), message)
+
+    def _took_plainly(self, logged: Sequence[Mapping[str, Any]]) -> bool:
+        """Takes a whole conversation at once, if all of it is plain. Otherwise it changes nothing."""
+        try:
+            plain = msgspec.convert(logged, list[PlainChatMessage])
+        except ValueError:
+            return False
+        history: list[Message] = []
+        turns: list[Turn] = []
+        answered = 0  # the length of the history after the last reply
+        for message in plain:
+            role = message.role
+            if role == "assistant":
+                calls, inputs = message.calls(), tuple(history[answered:])
+                turns.append(Turn(message.parts(calls), "tool_calls" if calls else "stop", None, inputs))
+                history.append(Message(role, message.content or "", calls))
+                answered = len(history)
+            elif role != "exit" and message.is_whole_input:
+                history.append(Message(role, message.content or "", (), message.tool_call_id))
+            else:
+                return False
+        if turns:
+            turns[0] = replace(turns[0], tools=self.tools)
+            self._unanswered = [call.id for call in history[answered - 1].calls]
+        self._turns, self._replies = turns, len(turns)
+        self._before, self.messages = history[:answered], history[:answered]
+        self.add(*history[answered:])
+        return True
 
     def report(self, turn: Turn, message: Mapping[str, Any] | None = None) -> None:
         """Warn of what is not understood in a reply."""

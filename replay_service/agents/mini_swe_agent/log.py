@@ -22,9 +22,9 @@ _RETURN_CODE = re.compile(r"<returncode>(-?\d{1,9})</returncode>")
 def wrote(messages: Sequence[dict[str, Any]]) -> bool:
     """Whether a list of messages with nothing around it is this agent's."""
     return any(
-        message.get("role") == "exit"
-        or dig(message, "extra", "response")
-        or (message.get("role") == "user" and _RETURN_CODE.match(str(message.get("content"))))
+        (role := message.get("role")) == "exit"
+        or ("extra" in message and dig(message, "extra", "response"))
+        or (role == "user" and _RETURN_CODE.match(str(message.get("content"))))
         for message in messages
     )
 

@@ -9,36 +9,17 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
+from replay_service.agents.common.plain import Filled, PlainChatMessage
 from replay_service.agents.common.values import id_of, timing_of
-from replay_service.trajectory import Message, Part, Reasoning, Text, ToolCall, Trajectory, Turn, Usage
+from replay_service.trajectory import Message, Trajectory, Turn, Usage
 
 NAME = "mini-swe-agent"
 
-_Filled = Annotated[str, Meta(min_length=1)]
 _Tokens = Annotated[int, Meta(ge=0, lt=1 << 62)]
 _Moment = Annotated[float, Meta(gt=0, lt=1e11)]
 
 
-class _CalledFunction(Struct, forbid_unknown_fields=True, gc=False):
-    name: str
-    arguments: str
-
-
-class _LoggedCall(Struct, forbid_unknown_fields=True, gc=False):
-    id: _Filled
-    function: _CalledFunction
-    type: Literal["function"] = "function"
-    index: int | None = None
-
-
-class _Said(Struct, forbid_unknown_fields=True, gc=False):
-    role: Literal["system", "user", "assistant", "tool", "exit"]
-    content: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_LoggedCall] | None = None
-    function_call: None = None
-    refusal: None = None
-    annotations: tuple[()] | None = None
+class _Said(PlainChatMessage, forbid_unknown_fields=True, gc=False):
     provider_specific_fields: Raw = Raw()
 
 
@@ -76,7 +57,7 @@ _NO_DETAILS = _TokenDetails()
 
 
 class _Completion(Struct, gc=False):
-    model: _Filled
+    model: Filled
     choices: tuple[_Choice]
     usage: _TokenCounts
     error: None = None
@@ -90,7 +71,6 @@ class _Extra(Struct, frozen=True, gc=False):
 
 
 class _LoggedMessage(_Said, forbid_unknown_fields=True, gc=False):
-    tool_call_id: str | None = None
     extra: _Extra = _Extra()
 
 
@@ -111,7 +91,7 @@ class UsualLog(Struct, gc=False):
                     return None
                 turns.append(turn)
                 inputs, model, has_calls = [], model or extra.response.model, has_calls or bool(logged.tool_calls)
-            elif extra.response or text is None or (role == "tool") != bool(logged.tool_call_id):
+            elif extra.response or text is None or not logged.is_whole_input:
                 return None
             elif role != "exit":
                 if extra.returncode is None and text.startswith("<returncode>"):
@@ -132,12 +112,7 @@ def _turn_of(
     text, reasoning, calls = logged.content, logged.reasoning_content, logged.tool_calls
     if sent.content != text or sent.reasoning_content != reasoning or sent.tool_calls != calls:
         return None
-    parts: list[Part] = [Reasoning(reasoning)] if reasoning else []
-    if text:
-        parts.append(Text(text))
-    for call in calls or ():
-        parts.append(ToolCall(call.id, call.function.name, call.function.arguments))
     if finish_reason != "length":
         finish_reason = "tool_calls" if calls else "stop"
     timing = timing_of(started, ended=logged.extra.timestamp)
-    return Turn(tuple(parts), finish_reason, response.usage.usage(), tuple(inputs), timing=timing)
+    return Turn(logged.parts(logged.calls()), finish_reason, response.usage.usage(), tuple(inputs), timing=timing)

@@ -1,11 +1,12 @@
-"""The quick way through a mini-swe-agent log gives what the general one does, or stands aside."""
+"""The quick ways through usual logs give what the general ones do, or stand aside."""
 
 import copy
 import json
 
 import pytest
-from log_samples import ANSWER, TASK, assistant, completion, mini, read, user
+from log_samples import ANSWER, TASK, assistant, chat, completion, mini, read, user
 
+from replay_service.agents.common.chatlog import ChatLog
 from replay_service.agents.mini_swe_agent.log import trajectory_of
 from replay_service.agents.mini_swe_agent.usual import UsualLog
 from replay_service.files.records import quietly
@@ -43,10 +44,8 @@ def _paths(value, path=()):
         yield from _paths(child, (*path, key))
 
 
-@pytest.mark.parametrize("messages", [_with_calls, _in_text])
-def test_both_ways_agree_whatever_is_changed(tmp_path, messages):
-    log, document = tmp_path / "a.traj.json", {**mini(messages()), "instance_id": "a"}
-    assert _quickly(log, document) == trajectory_of(document)
+def _changed(document):
+    """Copies of it, each with one value removed or replaced."""
     for *parents, key in _paths(document):
         for value in (REMOVE, None, "", "x", 0):
             holder = changed = copy.deepcopy(document)
@@ -56,8 +55,30 @@ def test_both_ways_agree_whatever_is_changed(tmp_path, messages):
                 del holder[key]
             else:
                 holder[key] = value
-            if run := _quickly(log, changed):
-                assert run == trajectory_of(changed), (parents, key, value)
+            yield changed
+
+
+def test_plain_messages_read_at_once_give_what_they_do_one_by_one():
+    messages = [*chat(), user("More?"), assistant(None, "c2", "c3", reasoning_content="Hm."), chat()[2]]
+    taken = 0
+    for changed in (messages, *_changed(messages)):
+        at_once, singly = ChatLog(tools=()), ChatLog(tools=())
+        if at_once._took_plainly(changed):
+            singly._took_plainly = lambda logged: False
+            singly.take(changed)
+            del singly._took_plainly
+            assert vars(at_once) == vars(singly), changed
+            taken += 1
+    assert taken > 20
+
+
+@pytest.mark.parametrize("messages", [_with_calls, _in_text])
+def test_both_ways_agree_whatever_is_changed(tmp_path, messages):
+    log, document = tmp_path / "a.traj.json", {**mini(messages()), "instance_id": "a"}
+    assert _quickly(log, document) == trajectory_of(document)
+    for changed in _changed(document):
+        if run := _quickly(log, changed):
+            assert run == trajectory_of(changed), changed
 
 
 def test_a_field_that_the_quick_way_does_not_know_is_kept(tmp_path):
