@@ -83,8 +83,8 @@ def test_a_stream_is_kept_and_assembled_as_if_each_event_were_parsed_whole(diale
         chunks, log = random_stream(dialect.name, random.Random(seed)), StreamLog(dialect)
         for chunk in chunks:
             log.feed(chunk, 0)
-        events, runs = EventReader().feed(b"".join(chunks)), log.runs.so_far()
-        assert (list(events_in(of_runs(dialect.name, runs, None))), len(log.arrivals)) == (events, len(events)), seed
+        events, (runs, arrivals) = EventReader().feed(b"".join(chunks)), log.so_far()
+        assert (list(events_in(of_runs(dialect.name, runs, None))), len(arrivals)) == (events, len(events)), seed
         fewer = list(condensed(runs, dialect.deltas))
         assert assembled(dialect, fewer) == assembled(dialect, events), seed
         spared += len(events) - len(fewer)
@@ -105,6 +105,7 @@ def test_a_closing_event_is_noticed_at_once_wherever_it_is_cut(dialect):
         data = event.encode()
         for cut in range(len(data)):
             reader = reader_for(dialect)
+            assert not any(reader.feed(b'data: {"delta":"%d"}\n\n' % number) for number in range(5))
             assert [reader.feed(data[:cut]), reader.feed(data[cut:])] == [False, dialect.is_last(event)]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import resource
+import socket
 import sys
 import threading
 from collections import Counter
@@ -20,6 +21,7 @@ from replay_service.dialects import DIALECTS, chat, responses
 from replay_service.errors import UserError
 from replay_service.library.load import LoadReport, load
 from replay_service.process.service import running_service
+from replay_service.recorder.calls import Recorder
 from replay_service.server.run import bind
 from replay_service.trajectory import Message, Reasoning, Text, ToolCall, Turn, Usage
 
@@ -313,3 +315,22 @@ def test_a_full_disk_is_loud_and_damages_nothing(output):
         resource.prlimit(recorder.process.pid, resource.RLIMIT_FSIZE, (hard, hard))
         assert (call(1).status_code, client.get("/readyz").status_code) == (200, 200)
     assert len(recorded(output)[0].turns) == 2
+
+
+def test_a_call_is_recorded_though_its_client_leaves_while_that_is_under_way(record, output, monkeypatch):
+    adding, has_begun = Recorder.adding, threading.Event()
+
+    def until_the_client_has_left(*arguments):
+        has_begun.set()
+        while not asyncio.current_task().cancelling():
+            yield
+        yield from adding(*arguments)
+
+    monkeypatch.setattr(Recorder, "adding", until_the_client_has_left)
+    proxy, _ = record(by_count)
+    body = json.dumps(ASK).encode()
+    with socket.create_connection(("127.0.0.1", proxy.port)) as connection:
+        connection.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        assert has_begun.wait(20)
+    wait_until(lambda: proxy.metric("replay_active_streams") == 0)
+    assert (recorded(output)[0].turns[0].text, proxy.metric("replay_record_failures_total")) == (A.turns[0].text, 0)

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _MOST_REMEMBERED_READS = 10_000
 _MOST_REMEMBERED_TEXTS = 50_000
+_SEARCHED_IN_A_STEP = 20_000  # characters, or one text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,7 @@ class Recorder:
         self._removed: set[Removal] = set()  # those that the file holds
         self._file = Appender(path, log.warning)
         try:
-            self._sorter = Sorter(TaskTexts(settings.ignore), self._append)
+            self._sorter = Sorter(TaskTexts(settings.ignore), self._file.append)
             for run_id, trajectory in self._file.resume():
                 self._removed.update(trajectory.removed)
                 if recording.was_numbered(trajectory.scope):
@@ -91,14 +92,23 @@ class Recorder:
             raise
         self._count_trajectories()
 
-    def add(self, observed: ObservedRequest, turn: Turn, assembled: Json | None = None) -> None:
-        """`assembled` is what the turn's events come to, if that is at hand. Raises RecordingFailed."""
+    def add(self, observed: ObservedRequest, turn: Turn) -> None:
+        """Raises RecordingFailed if the file cannot take the call."""
+        for _ in self.adding(observed, turn):
+            pass
+
+    def adding(self, observed: ObservedRequest, turn: Turn, assembled: Json | None = None) -> Iterator[None]:
+        """As `add`, in short steps. `assembled` is what the turn's events come to, if that is at hand."""
         if observed.dialect and turn.unread and turn.wire and turn.wire.status < 300:
             log.warning("a reply holds no finished turn, so it is recorded as it came, and serves only its own API")
         try:
             with self._adding:
-                if not self._is_known_read(observed, turn):
-                    self._sorter.add(*self._without_secrets(observed, turn, assembled), _scope_of(observed))
+                if self._is_known_read(observed, turn):
+                    return
+                query, turn = self._without_secrets(observed, turn, assembled)
+            yield
+            with self._adding:
+                turn = self._sorter.add(query, turn, _scope_of(observed))
         except (InvalidRequest, RecursionError) as error:
             self.report(NoTurn(f"its request cannot be read: {type(error).__name__}"))
         except OSError as error:
@@ -111,6 +121,7 @@ class Recorder:
         else:
             self.failing = False
             self._count_trajectories()
+            yield from self._warning_of_keys(turn)
 
     def report(self, reason: NoTurn) -> None:
         self._metrics.count("upstream_errors" if reason.is_upstream_error else "record_failures")
@@ -128,27 +139,28 @@ class Recorder:
         finally:
             self._file.close()
 
-    def _append(self, line: recording.Line) -> None:
-        self._file.append(line)
-        for turn in line.trajectory.turns if line.trajectory else filter(None, [line.turn]):
-            for finding in dict.fromkeys(exposed_in_call(turn.inputs, turn)) if self._exposes_a_key(turn) else ():
-                log.warning("the recording holds %s: %s", finding, ADVICE)
-
-    def _exposes_a_key(self, turn: Turn) -> bool:
+    def _warning_of_keys(self, turn: Turn) -> Iterator[None]:
         """The search is slow, and runs share their prompts and much of their tools' output: each text gets it once."""
+        if len(self._keyless) > _MOST_REMEMBERED_TEXTS:
+            self._keyless.clear()
         texts = [
             text
-            for entry in turn.inputs
+            for entry in (*turn.inputs, turn.as_message(), Message("assistant", turn.reasoning))
             if isinstance(entry, Message)
             for text in (entry.text, *[c.arguments for c in entry.calls], *[a.content for a in entry.attachments])
             if hash(text) not in self._keyless
         ]
-        if any(exposed_in_call([Message("user", "\n".join(texts))], turn)):
-            return True
-        if len(self._keyless) > _MOST_REMEMBERED_TEXTS:
-            self._keyless.clear()
-        self._keyless.update(map(hash, texts))
-        return False
+        while texts:
+            yield
+            some, size = [], 0
+            while texts and size < _SEARCHED_IN_A_STEP:
+                some.append(texts.pop())
+                size += len(some[-1])
+            if any(exposed_in_call([Message("user", "\n".join(some))], Turn(()))):
+                for finding in dict.fromkeys(exposed_in_call(turn.inputs, turn)):
+                    log.warning("the recording holds %s: %s", finding, ADVICE)
+                return
+            self._keyless.update(map(hash, some))
 
     def _count_trajectories(self) -> None:
         if not self._settings.paths:

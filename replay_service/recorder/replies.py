@@ -64,7 +64,7 @@ class ReplyReader:
     def is_whole(self) -> bool:
         """Whether the reply is finished, though closing events may be still to come."""
         try:
-            return bool(self._stream and self._stream.arrivals and self._assemble(self._stream.runs.so_far()))
+            return bool(self._stream and (runs := self._stream.so_far()[0]) and self._assemble(runs))
         except UNREADABLE:
             return False
 
@@ -80,9 +80,9 @@ class ReplyReader:
             self._stream.feed(content, self._now())
         if self._stream:
             self._stream.feed(b"\n\n", self._now())
-        runs = self._stream.runs.so_far() if self._stream else []
+        runs, arrivals = self._stream.so_far() if self._stream else ([], [])
         turn = self._of_stream(runs) if runs else self._of_body(content)
-        return replace(turn, timing=self._timing(turn, runs))
+        return replace(turn, timing=self._timing(turn, runs, arrivals))
 
     def _is_lasting_error(self, content: bytes) -> bool:
         message = content.decode(errors="replace")
@@ -143,8 +143,7 @@ class ReplyReader:
             raise NoTurn("the upstream reported an error, which a retry may cure", is_upstream_error=True)
         return Turn((), wire=wire, unread=True)
 
-    def _timing(self, turn: Turn, runs: list[EventRun]) -> Timing:
-        arrivals = self._stream.arrivals if self._stream else []
+    def _timing(self, turn: Turn, runs: list[EventRun], arrivals: list[float]) -> Timing:
         moments = [round((arrival - self._started) * 1000) for arrival in arrivals]
         first_token = None
         if self._dialect and not turn.unread:

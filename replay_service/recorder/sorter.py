@@ -73,8 +73,8 @@ class Sorter:
             if not main or number == main[0] or number >= main[-1]:
                 self._advance(run, turn, History.of(request))
 
-    def add(self, query: Query, turn: Turn, scope: str | None) -> None:
-        """If writing fails, nothing has changed."""
+    def add(self, query: Query, turn: Turn, scope: str | None) -> Turn:
+        """Returns the turn with what it holds of its request. If writing fails, nothing has changed."""
         run, history = self._continued(query, scope)
         is_side = turn.unread or (run is None and is_worded_as_one(query))
         if run is None and query.ask.api != OTHER_API:
@@ -92,6 +92,7 @@ class Sorter:
         run.sealer.passed(turn)
         run.tools = run.tools if is_side else query.tools_digest
         self._advance(run, turn, history)
+        return turn
 
     def _opened(self, run: _OpenRun, query: Query, turn: Turn) -> Trajectory:
         parent = None if query.ask.api == OTHER_API else self._parent_of(query, run)

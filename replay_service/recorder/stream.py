@@ -10,49 +10,82 @@ from replay_service.dialects.wire import Runs, events_of_run, replaced
 from replay_service.recorder.template import EventTemplate
 from replay_service.trajectory import EventRun, JsonPath
 
-_SHORTEST_TEMPLATED = 3  # events in a run. Most runs that get this far are long
+_SHORTEST_TEMPLATED = 2  # events in a run. It takes two to tell where they differ
+_MOST_PUT_OFF = 64  # chunks
 
 
 class StreamLog:
+    __slots__ = (
+        "_arrivals",
+        "_dialect",
+        "_end",
+        "_put_off",
+        "_reader",
+        "_runs",
+        "_start",
+        "_template",
+        "_templated_paths",
+        "has_ended",
+    )
+
     def __init__(self, dialect: Dialect | None) -> None:
-        self.runs = Runs()
-        self.arrivals: list[float] = []  # of each event
         self.has_ended = False  # the closing event has come
         self._dialect = dialect
+        self._runs = Runs()
+        self._arrivals: list[float] = []
         self._reader = EventReader()
         self._template: EventTemplate | None = None  # for more events of the last run
         self._templated_paths: list[JsonPath] | None = None
+        # A chunk with the template's start and end closes no stream, so it can wait. Read in a batch, while the
+        # processor's cache holds all that it takes, it costs much less.
+        self._start = self._end = b""
+        self._put_off: list[tuple[bytes, float]] = []
 
     def feed(self, chunk: bytes, now: float) -> None:
-        if self._took_by_template(chunk, now):
+        self._put_off.append((chunk, now))
+        can_wait = self._start and chunk.startswith(self._start) and chunk.endswith(self._end)
+        if not can_wait or len(self._put_off) > _MOST_PUT_OFF:
+            self._catch_up()
+
+    def so_far(self) -> tuple[list[EventRun], list[float]]:
+        """The events, and the time at which each came."""
+        self._catch_up()
+        return self._runs.so_far(), self._arrivals
+
+    def _catch_up(self) -> None:
+        for chunk, arrival in self._put_off:
+            self._read(chunk, arrival)
+        self._put_off.clear()
+
+    def _read(self, chunk: bytes, arrival: float) -> None:
+        if self._start and self._template and (values := self._template.values_in(chunk)):
+            self._runs.add_values(values)
+            self._arrivals.append(arrival)
             return
         ending = b"\r\n\r\n" if chunk.endswith(b"\r\n") else b"\n\n"
         *blocks, rest = chunk.split(ending)
+        if len(blocks) == 1 and not rest:
+            self._parse(chunk, arrival)
+            return
         for block in blocks:
-            if not self._took_by_template(block + ending, now):
-                self._parse(block + ending, now)
+            self._read(block + ending, arrival)
         if rest:
-            self._parse(rest, now)
+            self._parse(rest, arrival)
 
-    def _took_by_template(self, data: bytes, now: float) -> bool:
-        if self._template and not self._reader.is_within_event and (values := self._template.values_in(data)):
-            self.runs.add_values(values)
-            self.arrivals.append(now)
-            return True
-        return False
-
-    def _parse(self, data: bytes, now: float) -> None:
+    def _parse(self, data: bytes, arrival: float) -> None:
         was_within_event, events = self._reader.is_within_event, self._reader.feed(data)
         for event in events:
-            self.runs.add(event)
-            self.arrivals.append(now)
+            self._runs.add(event)
+            self._arrivals.append(arrival)
             self.has_ended = self.has_ended or bool(self._dialect and self._dialect.is_last(event))
-        if events and self.runs.paths is not self._templated_paths:
+        is_within_event, paths = self._reader.is_within_event, self._runs.paths
+        if events and paths is not self._templated_paths:
             self._template = None
-            is_alone = len(events) == 1 and not was_within_event and not self._reader.is_within_event
-            if is_alone and self.runs.last_size >= _SHORTEST_TEMPLATED:
-                self._templated_paths = self.runs.paths
-                self._template = EventTemplate.of(data, events[0], self.runs.paths)
+            is_alone = len(events) == 1 and not was_within_event and not is_within_event
+            if is_alone and self._runs.last_size >= _SHORTEST_TEMPLATED:
+                self._template, self._templated_paths = EventTemplate.of(data, events[0], paths), paths
+        template = None if is_within_event else self._template
+        self._start, self._end = (template.start, template.end) if template else (b"", b"")
 
 
 def condensed(runs: list[EventRun], deltas: Deltas) -> Iterator[SentEvent]:

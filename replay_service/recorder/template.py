@@ -24,8 +24,8 @@ class EventTemplate:
 
     def __init__(self, sample: bytes, spans: Sequence[tuple[int, int]]) -> None:
         order = sorted(range(len(spans)), key=spans.__getitem__)
-        self._start, self._end = sample[: spans[order[0]][0]], sample[spans[order[-1]][1] :]
-        self._gaps = slice(len(self._start), -len(self._end))
+        self.start, self.end = sample[: spans[order[0]][0]], sample[spans[order[-1]][1] :]
+        self._gaps = slice(len(self.start), -len(self.end))
         # Each gap but the last: the number of its path, and the bytes that follow it.
         self._inner = [(one, sample[spans[one][1] : spans[other][0]]) for one, other in pairwise(order)]
         self._last, self._size = order[-1], len(spans)
@@ -38,12 +38,15 @@ class EventTemplate:
 
     def values_in(self, data: bytes) -> list[Any] | None:
         """Those at the paths, if `data` is the sample with any JSON values in its gaps."""
-        if not (data.startswith(self._start) and data.endswith(self._end)):
+        if not (data.startswith(self.start) and data.endswith(self.end)):
             return None
-        rest, values = data[self._gaps], [None] * self._size
+        rest = data[self._gaps]
         if _LINE_FEED in rest:
             return None
         try:
+            if not self._inner:
+                return [_decode(rest)]
+            values = [None] * self._size
             for number, following in self._inner:
                 text, _, rest = rest.partition(following)
                 values[number] = _decode(text)

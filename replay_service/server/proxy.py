@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from replay_service.dialects import other_routes
@@ -26,31 +27,58 @@ _NOT_RECORDED = ("HEAD", "OPTIONS")
 class _Tap:
     """Reads along with one reply, and has it recorded or reported, once."""
 
-    def __init__(self, recorder: Recorder, observed: ObservedRequest, reader: ReplyReader) -> None:
+    def __init__(
+        self, recorder: Recorder, observed: ObservedRequest, reader: ReplyReader, one_at_a_time: asyncio.Lock
+    ) -> None:
         self._recorder, self._observed, self.reader = recorder, observed, reader
+        self._one_at_a_time = one_at_a_time
         self.is_over = False
 
-    def finish(self) -> None:
-        """Raises RecordingFailed."""
-        if not self.is_over:
-            try:
-                turn = self.reader.turn()
-            except NoTurn as reason:
-                self.give_up(reason)
-                return
-            self.is_over = True
-            self._recorder.add(self._observed, turn, self.reader.assembled)
+    async def finish(self) -> None:
+        """Tokens come first: a pass of the event loop takes one short step of one call. Raises RecordingFailed."""
+        steps = self._steps()
+        try:
+            async with self._one_at_a_time:
+                for _ in steps:
+                    await asyncio.sleep(0)
+        except asyncio.CancelledError:  # the reply is whole and paid for
+            _run_through(steps)
+            raise
 
-    def give_up(self, reason: NoTurn) -> None:
+    def salvage(self, reason: NoTurn) -> None:
+        """A reply that lacks only its closing events is still recorded."""
+        if not self.is_over and self.reader.is_whole():
+            _run_through(self._steps())
+        else:
+            self._give_up(reason)
+
+    def _steps(self) -> Iterator[None]:
+        try:
+            turn = self.reader.turn()
+        except NoTurn as reason:
+            self._give_up(reason)
+            return
+        self.is_over = True
+        yield
+        yield from self._recorder.adding(self._observed, turn, self.reader.assembled)
+
+    def _give_up(self, reason: NoTurn) -> None:
         if not self.is_over:
             self.is_over = True
             self._recorder.report(reason)
+
+
+def _run_through(steps: Iterator[None]) -> None:
+    with suppress(RecordingFailed):  # it is logged and counted, and nobody is left to tell
+        for _ in steps:
+            pass
 
 
 class Proxy:
     def __init__(self, upstream: Upstream, recorder: Recorder | None, clock: Clock, settings: Settings) -> None:
         self.upstream = upstream
         self._recorder, self._clock, self._settings = recorder, clock, settings
+        self._recording: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None  # a lock belongs to one loop
 
     async def relay(self, exchange: Exchange, body: bytes, headers: Headers = ()) -> bool:
         """Whether the whole reply went through."""
@@ -71,13 +99,15 @@ class Proxy:
                     transport.on_hang_up(None)
         except TimeoutError:
             transport.cut()
-            _salvage(tap, NoTurn("the client left before its reply was whole"))
+            if tap:
+                tap.salvage(NoTurn("the client left before its reply was whole"))
         except RecordingFailed as error:
             await _break_off(exchange, 507, "recording_failed", str(error))
         except UpstreamFailed as error:
             cause = str(error)
             log.warning("the upstream failed", extra={"fields": {"cause": cause}})
-            _salvage(tap, NoTurn("the upstream failed", is_upstream_error=not transport.response_started))
+            if tap:
+                tap.salvage(NoTurn("the upstream failed", is_upstream_error=not transport.response_started))
             advice = (
                 "Check --upstream-proxy" if self._settings.upstream_proxy else "Behind a proxy, give --upstream-proxy"
             )
@@ -94,7 +124,10 @@ class Proxy:
             return None
         observed = exchange.observed(body)
         reader = ReplyReader(observed.dialect, self._clock.now, time.time(), 4 * self._settings.max_body_bytes)
-        return _Tap(self._recorder, observed, reader)
+        loop, recording = asyncio.get_running_loop(), self._recording
+        if recording is None or recording[0] is not loop:
+            recording = self._recording = loop, asyncio.Lock()
+        return _Tap(self._recorder, observed, reader, recording[1])
 
     async def _relay(self, exchange: Exchange, body: bytes, own_headers: Headers, tap: _Tap | None) -> None:
         async with self.upstream.send(exchange, body) as response:
@@ -114,7 +147,7 @@ class Proxy:
                 whole = b"".join(chunks)
                 if tap:
                     tap.reader.feed(whole)
-                    tap.finish()
+                    await tap.finish()
                 await exchange.transport.respond(status, headers, whole)
             else:
                 await exchange.transport.stream(status, headers, lambda write: _pass_on(first, response, tap, write))
@@ -142,37 +175,29 @@ async def _pass_on(first: bytes, response: Response, tap: _Tap | None, write: Wr
     if closing:
         await _finish_with_trailing(closing, response, tap, write)
     else:
-        tap.finish()
+        await tap.finish()
 
 
 async def _finish_with_trailing(closing: bytes, response: Response, tap: _Tap, write: Write) -> None:
     """Some gateways send `[DONE]` after an API's own closing event."""
+    held, is_held = [closing], True
 
     def take(chunk: bytes) -> None:
-        nonlocal closing
-        if tap.is_over:
-            write(chunk)
-        else:
+        if is_held:
             tap.reader.feed(chunk)
-            closing += chunk
+            held.append(chunk)
+        else:
+            write(chunk)
 
     reading = asyncio.ensure_future(response.read(take))
     try:
         await asyncio.wait([reading], timeout=_TRAILING_EVENTS_SECONDS)
-        tap.finish()
-        write(closing)
+        await tap.finish()
+        is_held = False
+        write(b"".join(held))
         await reading
     finally:
         reading.cancel()
-
-
-def _salvage(tap: _Tap | None, reason: NoTurn) -> None:
-    """A reply that lacks only its closing events is still recorded."""
-    if tap and tap.reader.is_whole():
-        with suppress(RecordingFailed):  # it is logged and counted, and nobody is left to tell
-            tap.finish()
-    elif tap:
-        tap.give_up(reason)
 
 
 async def _break_off(exchange: Exchange, status: int, code: str, message: str) -> None:
