@@ -75,8 +75,8 @@ def _cannot_listen(host: str, port: int, error: Exception) -> UserError:
 
 def _tune_interpreter(direct: bool) -> None:
     gc.freeze()  # a full collection over what was loaded would hold every stream up
-    if direct:  # it leaves no cycles behind
-        gc.set_threshold(50_000, 20, 100)
+    if direct:  # it leaves no cycles behind. Young objects are searched in short pauses, and older ones hardly ever
+        gc.set_threshold(1000, 1000, 100)
     gc.enable()
     sys.setswitchinterval(0.0005)  # how long the event loop may wait for a rendering thread
 
