@@ -9,13 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ManualClock, chat_body, events_of, task, text_of, trajectory, turn, user, wait_until
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 from replay_service.errors import UserError
 from replay_service.pacing import script
 from replay_service.pacing.pieces import load_tokenizer, split_at, split_builtin
 from replay_service.pacing.scheduler import BATCH, Playback, Scheduler
 from replay_service.pacing.script import Pace
+from replay_service.pacing.words import remembering_words
 from replay_service.trajectory import Timing
 
 ANY_TEXT = st.text(st.characters() | st.sampled_from(" \n\ud83d\udc00\u2028🛠"))
@@ -56,6 +57,42 @@ def test_tokens_that_share_a_character_go_together_and_keep_their_time(bytewise)
     assert bytewise("a🛠b") == [("a", 1), ("🛠", 4), ("b", 1)]
     events = [(piece.encode(), tokens) for piece, tokens in bytewise("a🛠b")]
     assert list(script.streamed(events, Pace(10, 1), None, "t").due) == [10, 14, 15]
+
+
+FRAGMENTS = [" ", "  ", " the", " in the", "end", "A", "_", "\n", "\t", "'s", ".", "1", "é", "🛠", "\xa0", "<|im_end|>"]
+
+
+def trained(by_words):
+    """A tokenizer with merges, and the texts that it was asked to cut."""
+    tokenizer, asked = Tokenizer(models.BPE()), []
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=by_words)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=["<|im_end|>"], show_progress=False)
+    tokenizer.train_from_iterator([one + other for one in FRAGMENTS for other in FRAGMENTS], trainer)
+
+    def split(text):
+        asked.append(text)
+        return split_at(text, tokenizer.encode(text).offsets)
+
+    return split, remembering_words(split, ["<|im_end|>"]), asked
+
+
+@pytest.mark.parametrize("by_words", [True, False], ids=["tokens within words", "tokens across words"])
+def test_remembered_words_are_cut_as_the_tokenizer_cuts_the_whole_text(by_words):
+    split, remembering, _ = trained(by_words)
+
+    @given(st.lists(st.lists(st.sampled_from(FRAGMENTS)).map("".join), min_size=3))
+    def check(texts):
+        assert list(map(remembering, texts)) == list(map(split, texts))
+
+    check()
+
+
+def test_a_tokenizer_is_asked_only_for_the_first_word_and_new_ones():
+    _, remembering, asked = trained(by_words=True)
+    remembering("We cut some_words twice")
+    remembering("We cut more_words twice")
+    assert asked[-1] == "We more"
 
 
 def test_a_folder_that_holds_no_tokenizer_is_a_clear_error(tmp_path):

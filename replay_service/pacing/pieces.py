@@ -8,6 +8,7 @@ from itertools import repeat
 from replay_service.dialects.base import Piece, Split
 from replay_service.errors import UserError
 from replay_service.jsontext import without_surrogates
+from replay_service.pacing.words import remembering_words
 
 _TOKEN = re.compile(r" ?[A-Za-z]{1,8}| ?[0-9]{1,3}| ?[!-/:-@\[-`{-~]{1,2}|\s{1,16}(?!\S)| ?.", re.DOTALL)
 
@@ -66,4 +67,4 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Split:
         (encoding,) = backend.encode_batch([without_surrogates(text)], add_special_tokens=False)
         return split_at(text, encoding.offsets)
 
-    return split
+    return remembering_words(split, loaded.get_added_vocab())
