@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _RESTART_SECONDS = 0.2  # so that a worker that cannot start does not spin
+_LARGE_BLOCK_BYTES = 8 << 20
 
 
 def run(settings: Settings, announce: Callable[[Service, str], None]) -> None:
@@ -78,6 +79,8 @@ def _tune_interpreter(direct: bool) -> None:
     if direct:  # it leaves no cycles behind. Young objects are searched in short pauses, and older ones hardly ever
         gc.set_threshold(1000, 1000, 100)
     gc.enable()
+    # Once glibc has freed a block this large, it stops handing the memory of each request body back to the kernel.
+    bytes(_LARGE_BLOCK_BYTES)
     sys.setswitchinterval(0.0005)  # how long the event loop may wait for a rendering thread
 
 
