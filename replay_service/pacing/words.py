@@ -13,7 +13,8 @@ _MOST_WORDS = 30_000
 _LONGEST_WORD = 40
 _PROBE = (
     "By the way, it's one of the tests that fail: see test_x.py:12 and run `ls -la` in the end.\n\n"
-    "    if not self.is_open(x):\n\treturn a  # so on\x00 and\u200b so forth: naïve 日本語 text 🙂 for 1234567 of them \n"
+    "    if not self.is_open(x):\n\treturn a  # so on\x00 and\u200b so forth:"
+    " naïve 日本語 text 🙂 for 1234567 of them \n"
 )
 
 
