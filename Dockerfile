@@ -2,7 +2,7 @@
 # hadolint global ignore=DL3064
 
 # Any Debian-like image with Python 3.11 or newer and its venv module.
-ARG BASE=python:3.11-slim-bookworm
+ARG BASE=python:3.14-slim-bookworm
 
 FROM ${BASE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/venv/bin:$PATH
