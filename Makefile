@@ -8,8 +8,10 @@ INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --ed
 run: $(VENV)/.run
 	$(BIN)/replay-service serve $(ARGS)
 
+# Tests start the command many times. Under PYTHONDONTWRITEBYTECODE each start would compile it.
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m compileall -q replay_service
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
