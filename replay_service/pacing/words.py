@@ -44,7 +44,7 @@ class _ByWords:
         first, *words = _WORD.findall(text) or [""]
         found = dict(zip(words, map(self._known.get, words), strict=True))
         new = [word for word, pieces in found.items() if pieces is None]
-        pieces = self._split("".join([first, *new]))
+        pieces = list(self._split("".join([first, *new])))
         for word in reversed(new):
             start, left = len(pieces), len(word)
             while left > 0:
