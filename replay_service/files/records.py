@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -185,15 +185,10 @@ class LogFile:
 
     def _documents(self, lines: Iterator[tuple[int, bytes]], limit: int) -> Iterator[Any]:
         """A file whose values span lines: one indented document, or several in a row."""
-        try:
-            with self._open() as content:
-                value = msgspec.json.decode(content.whole())
-        except (ValueError, RecursionError, msgspec.DecodeError):
-            pass
-        else:
-            yield value
-            return
-        yield from self._lenient_documents(_joined(lines, limit))
+        values = []
+        with self._open() as content, suppress(ValueError, RecursionError):
+            values.append(msgspec.json.decode(content.whole()))
+        yield from values or self._lenient_documents(_joined(lines, limit))
 
     def _lenient_documents(self, data: bytearray) -> Iterator[Any]:
         try:
