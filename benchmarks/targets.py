@@ -42,6 +42,8 @@ def _lateness(rig: Rig) -> Iterator[dict]:
     yield row | _verdict(
         f"at least {least:,} tokens/s, none early", ours["tokens_per_s"] >= least and not ours["early_ms"]
     )
+    hot, work = rig.measured(OURS, rig.workloads.hot, 1000), f"Hot, {rig.workloads.scaled(1000):,} streams"
+    yield _ratio(f"{work}, p99 lateness", "late_p99_ms", "ms", hot, peer, "benchmaker", at_most=1 / 50)
 
 
 def _unpaced(rig: Rig) -> Iterator[dict]:
