@@ -15,7 +15,7 @@ from replay_service.library.cues import Cue
 from replay_service.matching.query import Query
 from replay_service.matching.ranking import narrowed
 
-_REMEMBERED_SESSIONS = 100_000
+_REMEMBERED_SESSIONS = 5000  # one that is forgotten here costs a query
 _SCHEMA = """
 CREATE TABLE dealt (run, recording, turn, times, PRIMARY KEY (run, recording, turn)) WITHOUT ROWID;
 CREATE TABLE sessions (session, family, PRIMARY KEY (session, family)) WITHOUT ROWID;
@@ -82,7 +82,8 @@ class Dealer:
 
     def _database(self) -> sqlite3.Connection:
         if os.getpid() not in self._connections:
-            path = Path(self._folder.name, "deals") if self._folder else ":memory:"
+            # With no name, SQLite keeps 2 MB in memory and the rest in a temporary file of its own.
+            path = Path(self._folder.name, "deals") if self._folder else ""
             connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
             connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL")
             self._connections[os.getpid()] = connection
