@@ -8,7 +8,7 @@ import struct
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from msgspec import Raw
 from msgspec.json import Decoder
@@ -21,6 +21,7 @@ from replay_service.memo import Memo
 from replay_service.trajectory import Message
 
 Item = Raw | bytes  # the JSON of one entry of a history
+Entry = TypeVar("Entry")  # an item, or several that are read together
 
 _REMEMBERED_ITEMS = 100_000
 _ROLE_AND_IDENTITY = struct.Struct("=B7xq")
@@ -55,29 +56,29 @@ def keys_of(items: Sequence[Item]) -> list[int]:
     return list(map(xxh3_64_intdigest, items))
 
 
-class HistoryReader:
-    def __init__(self, read: Callable[[Item], Sequence[Message]]) -> None:
-        """`read` gives the messages in one item, or raises InvalidRequest."""
+class HistoryReader(Generic[Entry]):
+    def __init__(self, read: Callable[[Entry], Sequence[Message]]) -> None:
+        """`read` gives the messages in one entry, or raises InvalidRequest."""
         self._read = read
         self._known: Memo[bytes] = Memo(_REMEMBERED_ITEMS)
 
-    def __call__(self, items: Sequence[Item]) -> History:
-        summaries, size = self._known.get_all(keys_of(items), items, self._summary), _ROLE_AND_IDENTITY.size
+    def __call__(self, entries: Sequence[Entry], keys: Sequence[int]) -> History:
+        summaries, size = self._known.get_all(keys, entries, self._summary), _ROLE_AND_IDENTITY.size
         joined, parsed = b"".join(summaries), dict[int, Sequence[Message]]()
-        starts: list[int] = []  # of each item in `joined`
+        starts: list[int] = []  # of each entry in `joined`
 
         def message(position: int) -> Message:
             if not starts:
                 starts[:] = accumulate(map(len, summaries), initial=0)
             number = bisect_right(starts, position * size) - 1
             if number not in parsed:
-                parsed[number] = self._read(items[number])
+                parsed[number] = self._read(entries[number])
             return parsed[number][position - starts[number] // size]
 
         return History(joined[::size], memoryview(joined).cast("q")[1::2].tolist(), message)
 
-    def _summary(self, item: Item) -> bytes:
+    def _summary(self, entry: Entry) -> bytes:
         summary = b""
-        for message in self._read(item):
+        for message in self._read(entry):
             summary += _ROLE_AND_IDENTITY.pack(ROLE_LETTERS[message.role], identity(message))
         return summary

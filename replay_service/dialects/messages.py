@@ -31,7 +31,7 @@ from replay_service.dialects.base import (
     with_native,
     without,
 )
-from replay_service.dialects.items import HistoryReader, object_in, skimmed
+from replay_service.dialects.items import HistoryReader, Item, keys_of, object_in, skimmed
 from replay_service.dialects.sse import SentEvent
 from replay_service.trajectory import (
     Ask,
@@ -85,7 +85,7 @@ class _SpelledInput(dict[str, Any]):
 # Requests
 
 
-_history_of = HistoryReader(lambda item: read_message(object_in(item, "messages")))
+_history_of = HistoryReader[Item](lambda item: read_message(object_in(item, "messages")))
 
 
 def parse(body: bytes, url: CallUrl) -> Request:
@@ -94,7 +94,7 @@ def parse(body: bytes, url: CallUrl) -> Request:
         raise InvalidRequest("`messages` must be a list with at least one message")
     # One message for each system block: agents change the first from call to call.
     system = [Message("system", text_of([block])) for block in _blocks(request, "system")]
-    history = _history_of(items).after(system)
+    history = _history_of(items, keys_of(items)).after(system)
     model, tools = optional(request, "model", str), objects(request, "tools")
 
     def ask() -> Ask:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
-from operator import itemgetter
 from typing import Any, Literal, assert_never
 
 from msgspec.structs import replace
@@ -70,7 +69,9 @@ _Payload = tuple[str, Json]  # an event's type without "response.", and its fiel
 # Requests
 
 
-_SOURCES: Memo[Literal["model", "tools", "client"]] = Memo(100_000)  # of input items, by their keys
+_Source = Literal["m", "c", "t"]  # an input item is the model's, the client's, or a list of tools
+_SOURCES: Memo[_Source] = Memo(100_000)  # by the items' keys
+_RUNS = re.compile("m+|c+")
 
 
 def parse(body: bytes, url: CallUrl) -> Request:
@@ -103,24 +104,21 @@ def parse(body: bytes, url: CallUrl) -> Request:
 
 
 def _history_and_tools(items: Sequence[Item]) -> tuple[History, list[Json]]:
-    """Items from one source that follow each other are read together, as one JSON array."""
-    sources = _SOURCES.get_all(keys_of(items), items, lambda item: _source_of(object_in(item, "input")))
-    runs: list[Item] = []
-    tools: list[Json] = []
-    for source, pairs in groupby(zip(sources, items, strict=True), itemgetter(0)):
-        run = b"[%b]" % b",".join(map(itemgetter(1), pairs))
-        if source == "tools":
-            tools += [tool for item in jsontext.loads(run) for tool in objects(item, "tools")]
-        else:
-            runs.append(run)
-    return _history_of(runs), tools
+    """Items from one source that follow each other are read together."""
+    keys = keys_of(items)
+    sources = "".join(_SOURCES.get_all(keys, items, _source_of))
+    spans = [slice(*found.span()) for found in _RUNS.finditer(sources)]
+    history = _history_of([items[span] for span in spans], [hash(tuple(keys[span])) for span in spans])
+    holders = (jsontext.loads(items[found.start()]) for found in re.finditer("t", sources))
+    return history, [tool for item in holders for tool in objects(item, "tools")]
 
 
-def _source_of(item: Json) -> Literal["model", "tools", "client"]:
-    return "model" if is_model_item(item) else "tools" if _kind(item) == "additional_tools" else "client"
+def _source_of(unparsed: Item) -> _Source:
+    item = object_in(unparsed, "input")
+    return "m" if is_model_item(item) else "t" if _kind(item) == "additional_tools" else "c"
 
 
-_history_of = HistoryReader(lambda run: read_items(jsontext.loads(run)))
+_history_of = HistoryReader[Sequence[Item]](lambda run: read_items(map(jsontext.loads, run)))
 
 
 def _kind(item: Mapping[str, Any]) -> str:
@@ -139,7 +137,7 @@ def read_items(items: Iterable[Mapping[str, Any]]) -> list[Message]:
     messages = []
     for from_model, run in groupby(items, is_model_item):
         if from_model:
-            messages.append(Turn(read_parts(run)).as_message())
+            messages.append(Turn(tuple(map(_read_item, run))).as_message())
         else:
             messages += filter(None, map(_read_input, run))
     return messages

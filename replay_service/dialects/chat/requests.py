@@ -20,7 +20,7 @@ from replay_service.dialects.base import (
 )
 from replay_service.dialects.chat.fields import NAME
 from replay_service.dialects.chat.replies import content_parts, read_turn
-from replay_service.dialects.items import HistoryReader, Item, object_in, skimmed
+from replay_service.dialects.items import HistoryReader, Item, keys_of, object_in, skimmed
 from replay_service.trajectory import (
     Ask,
     Message,
@@ -68,7 +68,7 @@ def parse(body: bytes, url: CallUrl) -> Request:
     request, items = skimmed(body, "messages")
     if not items:
         raise InvalidRequest("`messages` must be a list with at least one message")
-    history = _history_of(items)
+    history = _history_of(items, keys_of(items))
     model = optional(request, "model", str) or url.model
     include_usage = bool((optional(request, "stream_options", dict) or {}).get("include_usage"))
     listed = objects(request, "tools") + objects(request, "functions")
