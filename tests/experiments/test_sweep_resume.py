@@ -63,7 +63,10 @@ def test_a_killed_sweep_resumes_to_the_counts_of_an_unbroken_one(tmp_path):
     assert "is complete" in output
 
 
-def test_ctrl_c_leaves_no_child_and_no_verdict(tmp_path):
+def test_ctrl_c_leaves_no_child_and_no_verdict(tmp_path, request):
+    # Tests that a script starts with `&` ignore SIGINT, and the sweep would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     place = Workplace(tmp_path, *TASKS, plan={"b": "hang"})
     with place.sweeping() as process:
         hanging = place.hanging()
