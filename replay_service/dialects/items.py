@@ -20,7 +20,7 @@ from replay_service.identity import ROLE_LETTERS, History, identity
 from replay_service.memo import Memo
 from replay_service.trajectory import Message
 
-Item = Raw | bytes  # the JSON of one entry of a history
+Item = Raw | bytes  # the JSON of one element of a request's history
 Entry = TypeVar("Entry")  # an item, or several that are read together
 
 _REMEMBERED_ITEMS = 100_000
