@@ -35,7 +35,7 @@ class Option(NamedTuple):
 
 _ALL = "serve record sweep"
 _SERVERS = "serve record"
-_WRITERS = "serve record import"
+_WRITERS = "serve record import sweep"
 _TIDIERS = "record import"
 
 
@@ -172,12 +172,20 @@ class Settings:
     redact: Annotated[
         tuple[str, ...],
         Option(
-            "Replace matching text with [redacted] in recordings, and in requests before matching. Repeatable.",
+            "Treat matching text as a secret: it becomes [redacted] in all that is written or shown. Repeatable.",
             "REGEX",
             _WRITERS,
             in_chart=False,
         ),
     ] = ()
+    keep_keys: Annotated[
+        bool,
+        Option(
+            "Keep text that only looks like a key, for tasks about fake keys. Keys known to be real are still removed.",
+            None,
+            _WRITERS,
+        ),
+    ] = False
     readable: Annotated[
         bool, Option("Write indented JSON for review and for git, with no times and in a fixed order.", None, _TIDIERS)
     ] = False
