@@ -8,9 +8,22 @@ from released_tools import RELEASES, unpack
 collect_ignore = [release.name for release in RELEASES]
 
 
-@pytest.fixture(scope="session", params=RELEASES, ids=lambda release: release.name)
-def release(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """A test runs for every release, unless it names its own with `held`."""
+    if "release" in metafunc.fixturenames:
+        named = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+        if not any("release" in names for names in named):
+            metafunc.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+@cache
+def _unpacked(release, base):
+    return unpack(release, base / "released")
+
+
+@cache
+def _output(folder, *arguments):
+    return run(*arguments, cwd=folder)
 
 
 @pytest.fixture
@@ -19,20 +32,20 @@ def copy(release, tmp_path):
     return unpack(release, tmp_path)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def stored(release, tmp_path_factory):
-    """The release's files, for tests that only read them."""
-    return unpack(release, tmp_path_factory.mktemp("released"))
+    """The release's files, shared by the tests that only read them."""
+    return _unpacked(release, tmp_path_factory.getbasetemp())
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def printed(stored):
     """The JSON that a command prints about the stored files. Each command runs once."""
-    return cache(lambda *arguments: json.loads(run(*arguments, "--json", cwd=stored)))
+    return lambda *arguments: json.loads(_output(stored, *arguments, "--json"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def rescored(stored):
     scorers = "--scorer", "scorers:sizes", "--scorer", "scorers:reply"
-    run("rescore", "../sweep-finished", *scorers, "-r", "2", "-o", "../rescored", cwd=stored / "programs")
+    _output(stored / "programs", "rescore", "../sweep-finished", *scorers, "-r", "2", "-o", "../rescored")
     return stored / "rescored"

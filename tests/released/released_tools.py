@@ -5,7 +5,17 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+
+
+def held(*patterns):
+    """Parameters for a test: each release, with each of its paths that fits a pattern."""
+    paths = [(release, path) for release in RELEASES for pattern in patterns for path in sorted(release.glob(pattern))]
+    found = [(release, path.relative_to(release).as_posix()) for release, path in paths]
+    assert found, patterns
+    return [pytest.param(release, name, id=f"{release.name}-{name}") for release, name in found]
 
 
 def unpack(release, folder):
@@ -38,6 +48,21 @@ def losses(old, new, where="$"):
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return [loss for n, pair in enumerate(zip(old, new, strict=True)) for loss in losses(*pair, f"{where}[{n}]")]
     return [] if old == new else [f"{where} was {old!r}, and is {new!r}"]
+
+
+def promised(kind, value):
+    """A command's JSON with only the keys that some release's surface names."""
+    keys = {key for release in RELEASES for key in read(release / "surface.json")["json"].get(kind, [])}
+
+    def kept(value, path):
+        if isinstance(value, list):
+            return [kept(item, f"{path}[]") for item in value]
+        if isinstance(value, dict):
+            paths = {name: f"{path}.{name}".removeprefix(".") for name in value}
+            return {name: kept(value[name], paths[name]) for name in value if paths[name] in keys}
+        return value
+
+    return kept(value, "")
 
 
 def keys_of(value, path=""):

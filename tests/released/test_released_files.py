@@ -2,24 +2,50 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from fastapi.testclient import TestClient
 from public_surface import listening, post, rows, run, upstream
-from released_tools import losses, read
+from released_tools import held, losses, promised, read
 
-RECORDINGS = ["imported", "recorded"]
+from replay_service import create_app
+
+RECORDINGS = held("imported.jsonl", "recorded.jsonl", "readable.json", "redacted.jsonl")
 
 
-def served(client, call, stream):
-    reply = post(client, {**call, "body": {**call["body"], "stream": stream}})
-    heads = (reply.headers.get(f"x-replay-{name}") for name in ("outcome", "instance", "turn"))
-    return reply, [reply.status_code, *heads], hashlib.sha256(reply.content).hexdigest()
+def replies_to(recording):
+    return rows(recording.parent / f"expected/{recording.stem}-replies.jsonl")
+
+
+def on_repeat(calls):
+    """A recorded request that stands twice in the list gets its replies in order."""
+    return "next" if isinstance(calls[0]["sha256"], str) else "last"
+
+
+def check_reply(client, call):
+    """One hash: this is the request as it was recorded, so nothing may differ. Two: plain, and then streamed."""
+    as_recorded = isinstance(call["sha256"], str)
+    if as_recorded:
+        bodies, hashes = [call["body"]], [call["sha256"]]
+    else:
+        bodies, hashes = [{**call["body"], "stream": stream} for stream in (False, True)], call["sha256"]
+    for body, sha256 in zip(bodies, hashes, strict=True):
+        reply = post(client, {**call, "body": body})
+        head = [reply.status_code, *(reply.headers.get(f"x-replay-{name}") for name in ("outcome", "instance", "turn"))]
+        found = head[: len(call["head"])], hashlib.sha256(reply.content).hexdigest()
+        assert found == (call["head"], sha256), f"{call['text']!r} is now:\n{reply.text}"
+        if as_recorded and reply.is_success:
+            assert reply.headers.get("x-replay-drift") is None, call["text"]
 
 
 def shown(printed, name, tasks):
     with ThreadPoolExecutor() as threads:
-        found = threads.map(lambda task: printed("inspect", f"{name}.jsonl", "--show", task), tasks)
+        found = threads.map(lambda task: printed("inspect", name, "--show", task), tasks)
         return dict(zip(tasks, found, strict=True))
 
 
@@ -27,20 +53,19 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("name", RECORDINGS)
+@pytest.mark.parametrize("release, name", RECORDINGS)
 def test_a_recording_opens_whole(stored, printed, name):
-    expected = read(stored / f"expected/{name}.json")
-    found = {"inspect": printed("inspect", f"{name}.jsonl"), "show": shown(printed, name, expected["show"])}
+    expected = read(stored / f"expected/{Path(name).stem}.json")
+    found = {"inspect": printed("inspect", name), "show": shown(printed, name, expected["show"])}
     assert losses(expected, found) == []
 
 
-@pytest.mark.parametrize("name", RECORDINGS)
+@pytest.mark.parametrize("release, name", RECORDINGS)
 def test_a_recording_is_served_byte_for_byte(stored, name):
-    with listening("serve", stored / f"{name}.jsonl") as client:
-        for number, call in enumerate(rows(stored / f"expected/{name}-replies.jsonl"), 1):
-            for stream, sha256 in zip((False, True), call["sha256"], strict=True):
-                reply, *found = served(client, call, stream)
-                assert found == [call["head"], sha256], f"line {number}, {call['text']!r}, is now:\n{reply.text}"
+    calls = replies_to(stored / name)
+    with TestClient(create_app(stored / name, on_repeat=on_repeat(calls))) as client:
+        for call in calls:
+            check_reply(client, call)
 
 
 def test_the_recorder_goes_on_in_its_file_and_loses_nothing(copy):
@@ -59,19 +84,35 @@ def test_the_recorder_goes_on_in_its_file_and_loses_nothing(copy):
     added = [trajectory["turns"].pop()["parts"] for trajectory in now]
     assert losses(before[task], now) == []
     assert added == [[{"type": "text", "text": call["text"]}] for call in later]
-    with listening("serve", file) as client:
-        for call in rows(copy / "expected/recorded-replies.jsonl"):
-            _, head, sha256 = served(client, call, stream=False)
-            if call["head"][2] != task:  # a recording's ids change as it grows
-                assert (head, sha256) == (call["head"], call["sha256"][0])
+    calls = replies_to(file)
+    with listening("serve", file, "--on-repeat", on_repeat(calls)) as client:
+        for call in calls:
+            if task not in call["head"]:  # a recording's ids change as it grows
+                check_reply(client, call)
         for call in later:  # `serve` knows only its own ids, so a chained call is sent with its whole history
             assert call["text"] in post(client, {**call, "body": call.get("whole_body", call["body"])}).text
 
 
-@pytest.mark.parametrize("name", ["journal", "sweep-finished", "sweep-interrupted", "job-interrupted"])
+@pytest.mark.parametrize("release, name", held("programs/test_*.py"))
+def test_a_users_test_passes_on_the_recording_that_it_made(copy, name):
+    files = files_in(copy / "programs/recordings")
+    with upstream([]) as url:
+        command = sys.executable, "-m", "pytest", "--replay-record", "none", name
+        done = subprocess.run(command, cwd=copy, env=os.environ | {"UPSTREAM": url}, capture_output=True, timeout=120)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+    assert files_in(copy / "programs/recordings") == files
+
+
+@pytest.mark.parametrize("release, name", held("journal", "*-finished", "*-interrupted"))
 def test_a_report_has_the_same_figures(stored, printed, name):
     saved = stored / ("expected/journal.json" if name == "journal" else f"{name}/results.json")
-    assert losses(read(saved), printed("report", name)) == []
+    assert losses(promised("report", read(saved)), printed("report", name)) == []
+
+
+@pytest.mark.parametrize("release, name", held("compare.json"))
+def test_a_comparison_finds_the_same(stored, printed, name):
+    now = printed("compare", "imported.jsonl", "sweep-finished")
+    assert losses(promised("compare", read(stored / name)), now) == []
 
 
 def test_a_finished_sweep_has_nothing_to_resume(copy):
@@ -79,13 +120,13 @@ def test_a_finished_sweep_has_nothing_to_resume(copy):
     report, trials = read(folder / "results.json"), files_in(folder / "levels")
     run("sweep", "--resume", folder)
     assert files_in(folder / "levels") == trials
-    assert losses(report, read(folder / "results.json")) == []
+    assert losses(promised("report", report), read(folder / "results.json")) == []
 
 
-@pytest.mark.parametrize("name", ["sweep-interrupted", "job-interrupted"])
+@pytest.mark.parametrize("release, name", held("*-interrupted"))
 def test_an_interrupted_sweep_resumes_to_its_end(copy, name):
     folder = copy / name
-    before, files = read(folder / "results.json"), files_in(folder / "levels")
+    before, files = promised("report", read(folder / "results.json")), files_in(folder / "levels")
     run("sweep", "--resume", folder)
     after = read(folder / "results.json")
     assert (before["complete"], after["complete"]) == (False, True)

@@ -4,35 +4,56 @@ import inspect
 import json
 import re
 import sys
+from contextlib import ExitStack
+from functools import cache
 
 import httpx
 import pytest
 import typer
 from public_surface import listening, post, rows, run
-from released_tools import keys_of, losses, read
+from released_tools import RELEASES, keys_of, losses, read
 
 from replay_service import testing
 from replay_service.cli import app
 
 KEY = "released-key"
-TASK = {"model": "scripted", "messages": [{"role": "user", "content": "# Task: build-1"}], "input": "# Task: build-1"}
-UNMARKED = {"model": "scripted", "messages": [{"role": "user", "content": "Hello"}]}
 CHAT = "/v1/chat/completions"
 
 
-@pytest.fixture(scope="module")
+def asking(text):
+    """A body that all four APIs take."""
+    contents = [{"role": "user", "parts": [{"text": text}]}]
+    return {"model": "scripted", "messages": [{"role": "user", "content": text}], "input": text, "contents": contents}
+
+
+TASK, UNMARKED = asking("# Task: build-1"), asking("Hello")
+
+
+@pytest.fixture
 def surface(release):
     return read(release / "surface.json")
 
 
 @pytest.fixture(scope="module")
-def service(stored):
-    """Set up through variables, to show that they are read and not only declared."""
-    journal, log = stored / "new-journal", stored / "service.log"
-    variables = {"REPLAY_PATHS": stored / "imported.jsonl", "REPLAY_API_KEY": KEY, "REPLAY_JOURNAL": journal}
-    with log.open("wb") as stderr, listening("serve", stderr=stderr, **variables) as client:
+def service_of():
+    """One service for each release, set up through variables, to show that they are read and not only declared."""
+
+    @cache
+    def start(stored):
+        journal, log = stored / "new-journal", stored / "service.log"
+        variables = {"REPLAY_PATHS": stored / "imported.jsonl", "REPLAY_API_KEY": KEY, "REPLAY_JOURNAL": journal}
+        stderr = services.enter_context(log.open("wb"))
+        client = services.enter_context(listening("serve", stderr=stderr, REPLAY_ON_REPEAT="last", **variables))
         client.headers["authorization"], client.journal, client.log = f"Bearer {KEY}", journal, log
-        yield client
+        return client
+
+    with ExitStack() as services:
+        yield start
+
+
+@pytest.fixture
+def service(service_of, stored):
+    return service_of(stored)
 
 
 def gone(old, new):
@@ -50,6 +71,7 @@ def commands():
             "flag": bool(getattr(parameter, "is_flag", False)),
             "repeatable": parameter.multiple or parameter.nargs == -1,
             "required": parameter.required,
+            "aliases": parameter.opts,
             "choices": choices[0].split("|") if choices else [],
             "variables": [variables] if isinstance(variables, str) else list(variables),
         }
@@ -79,7 +101,8 @@ def test_commands_options_and_their_variables(surface):
         assert gone(parameters, now[command]) == [], command
         for name, new in now[command].items():
             old = parameters.get(name, {})
-            assert old.get("required") or not new["required"], (command, name)
+            was_required = any(parameters.get(alias, {}).get("required") for alias in [name, *new["aliases"]])
+            assert was_required or not new["required"], (command, name)
             if name in parameters:
                 assert old.get("flag", False) == new["flag"], (command, name)
                 assert new["repeatable"] or not old.get("repeatable"), (command, name)
@@ -100,11 +123,13 @@ def test_routes(surface, service):
         for prefix in routes["prefixes"]
         for version in ("", "/v1")
     ]
-    for route in [*routes["open"], *routes["behind_the_key"], *under_prefixes]:
+    for route in [*routes["open"], *routes["behind_the_key"], *routes.get("gemini", []), *under_prefixes]:
         method, path = route.format(run="nightly", id="build-1", n=0).split()
         assert service.request(method, path, json=TASK if method == "POST" else None).is_success, route
         keyless = service.request(method, path, headers={"authorization": ""})
         assert keyless.status_code == (200 if route in routes["open"] else 401), route
+    for route in routes.get("described", []):
+        assert service.request(*route.split()).is_success, route
     assert service.get("/v1/responses", headers={"connection": "upgrade", "upgrade": "websocket"}).status_code == 426
 
 
@@ -129,14 +154,15 @@ def test_reply_headers(surface, service):
         "stream": service.post(CHAT, json={**TASK, "stream": True}),
         "miss": service.post(CHAT, json=UNMARKED),
         "401": service.get("/", headers={"authorization": ""}),
+        "drift": service.post(CHAT, json={**TASK, "model": "another"}),
     }
     for kind, reply in replies.items():
-        assert gone(surface["reply_headers"][kind], reply.headers) == [], kind
+        assert gone(surface["reply_headers"].get(kind, []), reply.headers) == [], kind
 
 
 def test_the_errors_of_a_miss(surface, service):
     for path, expected in surface["miss_errors"].items():
-        reply = service.post(path, json={**UNMARKED, "input": "Hello"})
+        reply = service.post(path, json=UNMARKED)
         assert gone(expected["keys"], keys_of(reply.json())) == [], path
         assert losses(expected["values"], {"status": reply.status_code, **reply.json()}) == [], path
 
@@ -149,16 +175,17 @@ def test_the_keys_of_log_lines_journal_lines_and_other_routes(surface, stored, s
     for call in rows(stored / "expected/journal-calls.jsonl"):
         post(service, call)
     service.post("/journal/flush")
+    logged = rows(service.log)
     found = {
         "ready": service.ready,
-        **{event: [line for line in rows(service.log) if line["message"] == event] for event in ("miss", "divergence")},
+        **{event: [line for line in logged if line["message"] == event] for event in ("miss", "divergence", "drift")},
         "journal": [line for path in service.journal.iterdir() for line in rows(path)],
         "models": service.get("/v1/models").json(),
         "count_tokens": service.post("/v1/messages/count_tokens", json=TASK).json(),
     }
     assert service.ready["message"] == "ready"
     for name, value in found.items():
-        assert gone(surface["json"][name], keys_of(value)) == [], name
+        assert gone(surface["json"].get(name, []), keys_of(value)) == [], name
 
 
 def test_the_keys_of_inspect_report_and_rescore(surface, printed, rescored):
@@ -183,14 +210,17 @@ def test_the_keys_of_bench(surface, stored, service):
 
 
 @pytest.mark.parametrize("mode", ["trial", "job"])
-def test_the_variables_that_a_sweep_gives(surface, stored, tmp_path, monkeypatch, mode):
-    expected = surface["sweep_variables"]
+def test_the_variables_that_a_sweep_gives(tmp_path, monkeypatch, mode):
+    """One sweep serves for all releases."""
+    given = [read(release / "surface.json")["sweep_variables"] for release in RELEASES]
+    expected = {to: [name for variables in given for name in variables[to]] for to in ("trial", "verifier", "job")}
     for name in {name for names in expected.values() for name in names}:
         monkeypatch.delenv(name, raising=False)
     (tmp_path / "names.py").write_text("import os, sys\nopen(sys.argv[1], 'w').write(' '.join(os.environ))\n")
     options = ["--job"] if mode == "job" else ["--verify", f"'{sys.executable}' names.py verifier"]
     command = sys.executable, "names.py", mode
-    run("sweep", stored / "imported.jsonl", "--task", "lint-2", "-o", "out", *options, "--", *command, cwd=tmp_path)
+    recordings = RELEASES[0] / "imported.jsonl"
+    run("sweep", recordings, "--task", "lint-2", "-o", "out", *options, "--", *command, cwd=tmp_path)
     for name in [mode] if mode == "job" else [mode, "verifier"]:
         assert gone(expected[name], (tmp_path / name).read_text().split()) == [], name
 
@@ -202,6 +232,17 @@ def test_the_testing_module(surface):
     defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
     assert losses(expected["replaying"], defaults) == []
     assert {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} <= {p.kind for p in parameters}
+
+
+def test_the_values_of_replay_record(pytestconfig):
+    """pytest itself parses them, as it does a user's command line."""
+    modes = {
+        mode for release in RELEASES for mode in read(release / "surface.json")["values"].get("--replay-record", [])
+    }
+    assert modes
+    for mode in modes:
+        config = type(pytestconfig).fromdictargs({}, ["--replay-record", mode, "--noconftest"])
+        assert config.getoption("--replay-record") == mode
 
 
 def test_the_fixture_and_the_values_of_fault(surface, stored, request):
