@@ -19,7 +19,6 @@ Mask = Callable[[str], str]
 
 SYSTEM, USER, ASSISTANT, TOOL = b"suat"
 ROLE_LETTERS = {"system": SYSTEM, "user": USER, "assistant": ASSISTANT, "tool": TOOL}
-REDACTED = "[redacted]"
 _MASKED = "\u2026"
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"

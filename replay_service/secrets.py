@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -18,7 +18,7 @@ REDACTED = "[redacted]"
 
 Span = tuple[int, int]
 
-_BREAK = r"(?:\s|\\++[rnt]|\d{1,6}(?:[→|:]|(?=\s|\\+t)))++"  # between lines, which a file viewer may have numbered
+_BREAK = r"(?:\s|\\++[rnt]|\d{1,6}(?:[→|:]|\\+u2192|(?=\s|\\+t)))++"  # between lines, which may be numbered
 # Each kind: text that all such keys hold, which is quick to look for, and their pattern.
 _SHAPES = {
     "an Anthropic key": ("sk-ant-", r"sk-ant-[\w-]{20,}"),
@@ -36,7 +36,7 @@ _SHAPES = {
     "a GitLab token": ("glpat-", r"glpat-[\w-]{20,}"),
     "a Hugging Face token": ("hf_", r"hf_[A-Za-z0-9]{34,}"),
     "a Slack token": ("xox", r"xox[abeprs]-\d[\w-]{20,}"),
-    "a Stripe key": ("k_live_", r"[sr]k_live_[A-Za-z0-9]{20,}"),
+    "a Stripe key": ("sk_live_", r"sk_live_[A-Za-z0-9]{20,}"),
     "an npm token": ("npm_", r"npm_[A-Za-z0-9]{36,}"),
     "a PyPI token": ("pypi-AgE", r"pypi-AgE[\w-]{40,}"),
     "a JSON web token": (".eyJ", r"eyJ[\w-]{10,400}+\.eyJ[\w-]{10,}+\.[\w-]{20,}"),
@@ -47,7 +47,9 @@ _SHAPES = {
     ),
 }
 _SHAPE_PATTERNS = [(kind, sign, re.compile(shape, re.ASCII)) for kind, (sign, shape) in _SHAPES.items()]
-_URL_PASSWORD = re.compile(r"""://(?P<user>[^\s/:"<>\\\[]*+):(?!\d+[,;')\]|?#])(?P<password>[^\s/"<>\\]+)@""")
+_URL_PASSWORD = re.compile(
+    r"""://(?P<user>(?:[^\s/:"<>\\\[]|\\++u|\[redacted\])*+):(?!\d+[,;')\]|?#])(?P<password>(?:[^\s/"<>\\]|\\++u)+)@"""
+)
 _TEMPLATE = re.compile(r"\$\w+|[$#]?[{(\[].*[})\]]|%(?:\(\w+\))?s|%\w+%|[*.xX]+")  # stands for a password
 _WORD_START = re.compile(r"(?:\A|[^A-Za-z0-9]|\\[nrtbf]|\\u[0-9a-fA-F]{4}|%[0-9A-Fa-f]{2}|\[[\d;]*[mK])\Z")
 _BASE64 = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?!(?:[^/_-]*+[/_-]){8})[\w+/-]{64}", re.ASCII)
@@ -68,6 +70,11 @@ _MARK = re.compile(re.escape(REDACTED))
 _ESCAPE = re.compile(r'\\(?:u([0-9a-fA-F]{4})|([\\/"]))')
 _HIDING_ESCAPE = re.compile(r"\\(?:/|u00(?!3[cCeE])[2-7])")  # of a character that an ordinary key can have
 _DEEPEST_ESCAPING = 3  # JSON in a tool's arguments, in a request
+
+# Each call repeats its history, and the search is ten times slower than this. A piece ends with a string of the JSON.
+_PIECE_END = re.compile(rb'"(?<!\\")\}')
+_KEYLESS: set[int] = set()  # hashes of pieces
+_MOST_KEYLESS = 100_000
 
 
 @dataclass(frozen=True)
@@ -112,12 +119,29 @@ class Secrets:
             return {self.removed_from(name): self.removed_from(item) for name, item in value.items()}
         return [self.removed_from(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def spans(self, text: str, *, only_keys: bool = False) -> list[Span]:
-        """Where the secrets are, in order and apart. `only_keys` leaves out the user's patterns."""
+    def spans(self, text: str) -> list[Span]:
+        """Where the secrets are, in order and apart."""
         found = self._key_spans(text, _DEEPEST_ESCAPING)
-        if not only_keys:
-            found += [match.span() for pattern in self.patterns for match in pattern.finditer(text) if match[0]]
+        found += [match.span() for pattern in self.patterns for match in pattern.finditer(text) if match[0]]
         return outside_marks(text, found)
+
+    def may_be_in(self, data: bytes) -> bool:
+        """A quick test of JSON that is not parsed. The user's patterns can be tried only on its strings."""
+        if self.patterns:
+            return True
+        if len(_KEYLESS) > _MOST_KEYLESS:
+            _KEYLESS.clear()
+        salt = hash(self)
+        new = {digest: piece for piece in _PIECE_END.split(data) if (digest := hash(piece) ^ salt) not in _KEYLESS}
+        if self.spans(b'"}'.join(new.values()).decode(errors="replace")):
+            return True
+        _KEYLESS.update(new)
+        return False
+
+    @cached_property
+    def only_keys(self) -> "Secrets":
+        """For ids, names and markup, which a user's pattern must not break."""
+        return Secrets(self.keys, self.by_shape)
 
     def _key_spans(self, text: str, depth: int) -> list[Span]:
         found = [span for key in self.keys if key in text for span in _occurrences(key, text)]

@@ -13,6 +13,7 @@ from support import DEMO, events_of, store, task, trajectory, turn, user
 
 from replay_service.cli import main
 from replay_service.library.load import LoadReport, load
+from replay_service.secrets import Secrets
 from replay_service.server import logs
 
 
@@ -90,8 +91,8 @@ def test_a_failed_import_leaves_the_old_output(run, tmp_path):
     good, bad, output = store(tmp_path / "good.jsonl", task("a")), tmp_path / "bad.jsonl", tmp_path / "out.jsonl"
     bad.write_text('{"what": 1}\n')
     output.write_text("old")
-    assert run("import", good, bad, "-o", output)[0] == 1
-    assert "among the sources" in run("import", good, "-o", good)[2]
+    assert run("import", good, bad, "-o", output, "--force")[0] == 1
+    assert "among the sources" in run("import", good, "-o", good, "--force")[2]
     assert (output.read_text(), len(list(tmp_path.iterdir()))) == ("old", 3)
 
 
@@ -131,6 +132,6 @@ def test_inspect_prints_users_text_as_text(run, tmp_path):
 
 def test_a_text_log_line_stays_one_line(capfd, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [])
-    logs.configure("text")
+    logs.configure("text", Secrets())
     logging.getLogger("replay_service").warning("miss", extra={"fields": {"instance": "a\nb", "turn": 1, "run": None}})
     assert capfd.readouterr().err.endswith(' WARNING miss instance="a\\nb" turn=1\n')

@@ -1,17 +1,21 @@
-"""`--redact`, and the report of keys that it did not take out."""
+"""What `--redact` and the removal of keys leave of a recording, and that it still replays."""
 
+import base64
 import json
 
 import pytest
+from msgspec.structs import replace
 from support import history, result, serving, store, text_of, trajectory, turn, user
 from typer.testing import CliRunner
-from upstreams import answer_with, call, mock_upstream
+from upstreams import Answer, answer_with, call, mock_upstream
 
 from replay_service.cli import app
 from replay_service.dialects import DIALECTS
 from replay_service.files import recording
 from replay_service.files.records import quietly
-from replay_service.recorder.redactor import Redactor, TextSlot, compiled
+from replay_service.recorder.redactor import Redactor, TextSlot
+from replay_service.secrets import Secrets
+from replay_service.settings import Settings
 from replay_service.trajectory import Message
 
 SECRET = "zebra quokka 4711"  # several tokens
@@ -62,7 +66,7 @@ def test_a_reply_matches_in_the_history_redacted_or_not(tmp_path, command):
 
 def test_a_pattern_sees_the_whole_text_and_leaves_json_and_marks_whole():
     def redacted(pattern, pieces, **slot):
-        return list(Redactor(compiled([pattern])).pieces(pieces, TextSlot(**slot)))
+        return list(Redactor(Secrets.of(Settings(redact=(pattern,)))).pieces(pieces, TextSlot(**slot)))
 
     assert redacted(r"\b\d{3}\b", ["123", "4 5", "6", "7."]) == ["123", "4 [redacted]", "", "."]
     assert redacted(r"key=\S+", ['{"a":"\\ud83d\\ude00key=\\u00e9","b":1}'], is_json=True) == [
@@ -70,7 +74,7 @@ def test_a_pattern_sees_the_whole_text_and_leaves_json_and_marks_whole():
     ]
     assert redacted("red|x*", ["[redacted] red"]) == ["[redacted] [redacted]"]
     call_item = {"id": "ann", "input": {"id": "ann"}}
-    assert Redactor(compiled(["ann"])).value({"input": [call_item]}) == {
+    assert Redactor(Secrets.of(Settings(redact=("ann",)))).value({"input": [call_item]}) == {
         "input": [{"id": "ann", "input": {"id": "[redacted]"}}]
     }
 
@@ -81,13 +85,39 @@ def test_a_wrong_pattern_is_not_quoted(tmp_path):
     assert "no regular expression" in str(error) and "zebra" not in str(error) and not (tmp_path / "b").exists()
 
 
-def test_keys_of_known_shapes_are_reported_and_not_printed(tmp_path, caplog):
+@pytest.mark.parametrize("command", ["record", "import"])
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_key_is_left_out_unless_kept_and_the_run_replays(tmp_path, command, keep):
+    run = trajectory(user(f"env {TOKEN}"), turn("", "c", command=TOKEN), result("c", f"T={TOKEN}"), turn("ok"))
+    source, path = store(tmp_path / "a.jsonl", run), tmp_path / "b.jsonl"
+    if command == "import":
+        output = CliRunner().invoke(app, ["import", str(source), "-o", str(path), *["--keep-keys"] * keep]).output
+        assert ("a GitHub token in a tool's output at turn 1" in output) != keep and TOKEN[:8] not in output
+    else:
+        with serving(source) as model, serving(upstream=model.url, output=path, keep_keys=keep) as server:
+            server.chat(history(run, 0), stream=True), server.chat(history(run, 1))
+    assert ("x9x9" in path.read_text()) == keep and '"removed"' not in path.read_text()
+    with serving(path, strict=True) as server:
+        assert text_of(server.chat(history(run, 1))) == "ok"
+
+
+def test_a_pattern_leaves_no_fingerprint_of_a_key_in_or_beside_its_match():
+    redactor = Redactor(Secrets.of(Settings(redact=(r"T=\S+", "ann"))))
+    assert redactor.value(f"T={TOKEN} ann {TOKEN}") == "[redacted] [redacted] [redacted]"
+    assert [(removal.before, removal.length, removal.after) for removal in redactor.removed] == [(" ", 3, " ")]
+
+
+def test_a_binary_reply_loses_its_key(tmp_path):
+    path, reply = tmp_path / "a.jsonl", Answer([b"\xff\0" + TOKEN.encode() + b"\xfe"], 200, {"content-type": "a/b"})
+    with mock_upstream(lambda seen: reply) as upstream, serving(upstream=upstream.url, output=path) as server:
+        server.http.post("/v1/audio/speech", json={})
+    assert base64.b64decode(next(recording.read(quietly(path))).turns[0].wire.base64) == b"\xff\0[redacted]\xfe"
+
+
+def test_inspect_names_a_key_and_never_prints_it(tmp_path):
     harmless = "task-" + "a1" * 20 + " sk-learn-is-a-library-for-many-things"
     run = trajectory(Message("system", harmless), user("env"), turn("", "c"), result("c", f"T={TOKEN}"), turn("ok"))
-    source, copy = str(store(tmp_path / "a.jsonl", run)), str(tmp_path / "b.jsonl")
-    with serving(tmp_path / "a.jsonl") as model, serving(upstream=model.url, output=tmp_path / "c.jsonl") as server:
-        server.chat(history(run, 1))
-    outputs = [CliRunner().invoke(app, words).output for words in (["inspect", source], ["import", source, "-o", copy])]
-    for output in (caplog.text, *outputs):
+    source = str(store(tmp_path / "a.jsonl", replace(run, instance_id="t")))
+    for words in ([], ["--show", "t"], ["--show", "t", "--json"]):
+        output = CliRunner().invoke(app, ["inspect", source, *words]).output
         assert "a GitHub token in a tool's output" in output and TOKEN[:8] not in output and "OpenAI" not in output
-    assert "GitHub" not in CliRunner().invoke(app, ["import", source, "-o", copy, "--redact", r"ghp_\w+"]).output

@@ -106,3 +106,9 @@ def test_a_long_run_of_beginnings_is_searched_once(bit):
     """A search that started over at each would not end."""
     text = "@ .eyJ \\/ ://-----BEGIN PRIVATE KEY-----" + bit * (200_000 // len(bit))
     assert Secrets().removed(f"{text} . {GITHUB}") == f"{text} . {REDACTED}"
+
+
+def test_text_that_held_no_key_of_one_call_is_searched_again_for_another():
+    body = json.dumps([{"content": "hello"}, {"content": f"env: {OWN}"}]).encode()
+    first, second = (Secrets().with_call({"x-api-key": key}, b"") for key in ("another-12345", OWN))
+    assert [secrets.may_be_in(body) for secrets in (first, second, first, second)] == [False, True, False, True]

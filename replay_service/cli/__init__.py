@@ -5,7 +5,10 @@ import sys
 import typer
 
 from replay_service.cli import bench, recordings, reporting, serving, sweep
+from replay_service.cli.printing import hide, printable, without_keys
 from replay_service.errors import UserError
+from replay_service.secrets import Secrets
+from replay_service.settings import Settings
 
 app = typer.Typer(
     help="A mock LLM that serves an agent's recorded turns back to it.\n\n"
@@ -29,11 +32,15 @@ app.command("rescore", short_help="Score a sweep's trials again with your own fu
 app.command("bench", short_help="Time an endpoint with recorded agents' requests.")(bench.bench)
 
 
+@app.callback()
+def _before_any_command() -> None:
+    hide(Secrets.of(Settings()))
+
+
 def main() -> None:
+    sys.stdout, sys.stderr = (stream and without_keys(stream) for stream in (sys.stdout, sys.stderr))
     try:
         app(prog_name="replay-service")
     except UserError as error:
-        from replay_service.cli.printing import printable
-
         print(f"error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
         sys.exit(1)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,10 +10,11 @@ import typer
 
 from replay_service import jsontext
 from replay_service.cli.options import with_options
-from replay_service.cli.printing import console, printable
+from replay_service.cli.printing import console, hide, printable
 from replay_service.library.index import Library, Selection
 from replay_service.library.load import LoadReport, load
 from replay_service.open_files import raise_open_file_limit
+from replay_service.secrets import Secrets
 from replay_service.settings import Settings
 
 if TYPE_CHECKING:
@@ -116,6 +118,7 @@ def bench(
         capacity=Capacity(capacity_step, max_sessions, first_token_limit, inter_token_limit) if capacity else None,
     )
     settings, report = Settings.of(**options), LoadReport()
+    hide(Secrets.of(replace(settings, upstream=url, upstream_api_key=api_key)))
     counter = PromptCounter.load(tokenizer, settings.trust_remote_code) if tokenizer else None
     with Library(load(paths, report), Selection.of(settings)) as library:
         sessions = sessions_of(library, max_trajectories, max_turns, counter)

@@ -10,16 +10,15 @@ import typer
 
 from replay_service import jsontext
 from replay_service.cli.options import with_options
-from replay_service.cli.printing import console, counted, printable
+from replay_service.cli.printing import console, counted, hide, printable
 from replay_service.errors import UserError
 from replay_service.files import recording
-from replay_service.library.exposed_keys import ADVICE, exposed_in
 from replay_service.library.index import Library, Selection
 from replay_service.library.load import LoadReport, load
-from replay_service.library.readiness import Summary, summaries
+from replay_service.library.readiness import Summary, exposed_in, summaries
 from replay_service.recorder.redaction import redacted_trajectory
-from replay_service.recorder.redactor import compiled
 from replay_service.recorder.tidying import tidied
+from replay_service.secrets import Secrets
 from replay_service.settings import Settings
 from replay_service.trajectory import Kept, Message, Opaque, Reasoning, Text, Trajectory, Turn
 
@@ -31,17 +30,17 @@ _PROBLEMS = {
     "missing usage": "those turns report 0 tokens",
     "rebuilt turns": "the log does not hold them verbatim, so their bytes may differ from the model's",
     "not linear": "the agent rewrote its history, as in a compaction. It replays, but is unfit for RL training",
-    "exposed key": ADVICE,
+    "exposed key": "revoke it if it is real. `import` writes a copy without it",
 }
 
 
 @with_options("import")
 def import_logs(
     sources: Annotated[list[Path], typer.Argument(metavar="SOURCE", help="Files or folders of logs.")],
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", metavar="FILE", help="The file to write. It is replaced only if all goes well."),
-    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The new file to write.")],
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace FILE if it exists, all goes well and no recorder holds it.")
+    ] = False,
     **options: object,
 ) -> None:
     """Convert logs, in any format that `serve` reads, to one file in our own format.
@@ -49,6 +48,9 @@ def import_logs(
     `serve` needs no import. Use it to gather logs, to redact them, or to make a readable copy.
     """
     settings, report = Settings.of(**options), LoadReport()
+    hide(secrets := Secrets.of(settings))
+    if output.exists() and not force:
+        raise UserError(f"{output} exists: write to a new file, or replace it with --force")
 
     def progress(files: Sequence[Path]) -> Iterable[Path]:
         from rich.progress import track
@@ -58,17 +60,18 @@ def import_logs(
         return track(files, "Reading", console=console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
     def redacted() -> Iterator[Trajectory]:
-        errored, damaged, patterns = settings.include_errored, settings.skip_damaged, compiled(settings.redact)
+        errored, damaged = settings.include_errored, settings.skip_damaged
         for trajectory in load(sources, report, include_errored=errored, skip_damaged=damaged, progress=progress):
-            trajectory = redacted_trajectory(trajectory, patterns)
-            name = trajectory.instance_id or trajectory.source
-            report.warnings += [f"{name} holds {finding}: {ADVICE}" for finding in exposed_in(trajectory)]
-            yield trajectory
+            left = redacted_trajectory(trajectory, secrets)
+            if secrets.by_shape and left != trajectory:
+                name = left.instance_id or left.source
+                report.warnings += [f"{name} holds {found}: it is left out" for found in exposed_in(trajectory)]
+            yield left
 
     if settings.readable:
-        recording.write_readable(output, tidied(redacted(), settings))
+        recording.write_readable(output, tidied(redacted(), settings), "idle" if force else "none")
     else:
-        recording.write(output, redacted())
+        recording.write(output, redacted(), "idle" if force else "none")
     formats = ", ".join(f"{count} {name}" for name, count in report.read.most_common())
     print(f"Wrote {counted(report.read.total(), 'trajectory', 'trajectories')} to {printable(str(output))}: {formats}.")
     print(*_left_out(report), sep="", end="")
@@ -98,7 +101,7 @@ def inspect(
         rows = list(summaries(library))
         report.warnings += [f"{row.key} holds {finding}" for row in rows for finding in row.exposed_keys]
         if show is not None:
-            _show(library, show, as_json)
+            _show(library, show, as_json, Secrets.of(settings))
         elif as_json:
             sys.stdout.buffer.write(jsontext.dumps_struct(rows) + b"\n")
         else:
@@ -148,11 +151,11 @@ def _print_table(rows: list[Summary]) -> None:
         print(f"{problem} ({count}): {_PROBLEMS[problem]}.")
 
 
-def _show(library: Library, name: str, as_json: bool) -> None:
+def _show(library: Library, name: str, as_json: bool, secrets: Secrets) -> None:
     entries = [entry for entry in library.entries if entry.name == name]
     if not entries:
         raise UserError(f"no trajectory has the id {name!r}: the table's first column lists them")
-    trajectories = [library.trajectory(entry.number) for entry in entries]
+    trajectories = [redacted_trajectory(library.trajectory(entry.number), secrets) for entry in entries]
     if as_json:
         sys.stdout.buffer.write(jsontext.dumps_struct(trajectories) + b"\n")
         return

@@ -11,8 +11,9 @@ from urllib.parse import quote
 import typer
 
 from replay_service.cli.options import with_options
-from replay_service.cli.printing import counted, printable
+from replay_service.cli.printing import counted, hide, printable
 from replay_service.dialects import DIALECTS
+from replay_service.secrets import Secrets
 from replay_service.server import logs
 from replay_service.settings import Settings, demo_path
 
@@ -52,7 +53,8 @@ def _run(settings: Settings) -> None:
     gc.disable()  # until all is loaded: collecting would find nothing, and slow the start
     from replay_service.server.run import run  # the web stack is slow to import, and other commands do without
 
-    logs.configure(settings.log_format)
+    hide(secrets := Secrets.of(settings))
+    logs.configure(settings.log_format, secrets)
     run(settings, _announce_as_json if settings.log_format == "json" else _announce)
 
 

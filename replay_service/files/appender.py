@@ -55,7 +55,7 @@ class Appender:
         if os.fstat(self._descriptor).st_size and recording.is_readable(file):
             runs = recording.read_with_ids(file)
             lines = (recording.Line(id=run_id, trajectory=recording.sealed(run)) for run_id, run in runs)
-            write_whole(self.path.resolve(), [recording.HEADER, *(line.encode() for line in lines)])
+            write_whole(self.path, [recording.HEADER, *(line.encode() for line in lines)], "own")
             old, self._descriptor = self._descriptor, _opened_alone(self.path)
             os.close(old)
             self.was_readable = True

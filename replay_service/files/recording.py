@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from replay_service import jsontext
 from replay_service.files import readable
-from replay_service.files.atomic import write_whole
+from replay_service.files.atomic import Replaces, write_whole
 from replay_service.files.records import LogFile
 from replay_service.files.sealing import Sealer
 from replay_service.trajectory import Kept, Removal, Trajectory, Turn
@@ -44,12 +44,13 @@ _READABLE_HEADER = re.compile(rb'\A\s*\[\s*\{[^}]*"layout"\s*:\s*"readable"')
 _ASKED = ("side", "rewrites", "tools", "inputs")  # a reader wants these before the reply
 
 
-def write(path: Path, trajectories: Iterable[Trajectory]) -> None:
+def write(path: Path, trajectories: Iterable[Trajectory], replaces: Replaces = "idle") -> None:
     """Write `path` whole, or leave it as it was."""
-    write_whole(path, chain([HEADER], (Line(trajectory=sealed(trajectory)).encode() for trajectory in trajectories)))
+    lines = (Line(trajectory=sealed(trajectory)).encode() for trajectory in trajectories)
+    write_whole(path, chain([HEADER], lines), replaces)
 
 
-def write_readable(path: Path, trajectories: Iterable[Trajectory]) -> None:
+def write_readable(path: Path, trajectories: Iterable[Trajectory], replaces: Replaces = "idle") -> None:
     """As `write`. Sessions and scopes are to be numbered within the file."""
 
     def records() -> Iterator[Any]:
@@ -63,7 +64,7 @@ def write_readable(path: Path, trajectories: Iterable[Trajectory]) -> None:
         if removed:
             yield msgspec.to_builtins(Line(removed=tuple(sorted(removed))))
 
-    write_whole(path, readable.dumps(records()))
+    write_whole(path, readable.dumps(records()), replaces)
 
 
 def is_readable(file: LogFile) -> bool:

@@ -6,11 +6,12 @@ from itertools import groupby
 from msgspec import Struct
 
 from replay_service import jsontext
-from replay_service.identity import ASSISTANT, REDACTED, SYSTEM, TOOL, Digests
+from replay_service.identity import ASSISTANT, SYSTEM, TOOL, Digests
 from replay_service.library import stored
 from replay_service.library.cues import Cue, CueIndex, Kind, Spans, tools_digest
 from replay_service.library.entries import Entry
 from replay_service.library.spool import Spool
+from replay_service.secrets import REDACTED
 from replay_service.trajectory import Kept, Message, Trajectory, Turn
 
 

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from replay_service.library.exposed_keys import exposed_in
+from replay_service import jsontext
 from replay_service.library.index import Library
+from replay_service.secrets import shaped_keys
+from replay_service.trajectory import Message, Trajectory, Turn
 
 _BLOCKING = ("shared text",)
+_PLACES = {"system": "the system prompt", "user": "a user message", "assistant": "a reply", "tool": "a tool's output"}
 
 
 class Summary(Struct):
@@ -74,3 +77,16 @@ def summaries(library: Library) -> Iterator[Summary]:
             blocking=[problem for problem in _BLOCKING if checks[problem]],
             exposed_keys=exposed,
         )
+
+
+def exposed_in(trajectory: Trajectory) -> list[str]:
+    """Such as "a GitHub token in a tool's output at turn 3", and never the key."""
+    found: dict[str, int] = {}
+    number = 0
+    for turn in (*trajectory.turns, Turn((), inputs=trajectory.trailing)):
+        places = [(_PLACES[entry.role], entry) for entry in turn.inputs if isinstance(entry, Message)]
+        for place, value in (*places, ("a tool's definition", turn.tools), ("a reply", turn.parts)):
+            for kind, _ in shaped_keys(jsontext.dumps_struct(value).decode()):
+                found.setdefault(f"{kind} in {place}", number)
+        number += not turn.side
+    return [f"{finding} at turn {number}" for finding, number in found.items()]

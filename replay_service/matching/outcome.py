@@ -1,6 +1,5 @@
 """What matching makes of a request."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -8,10 +7,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from replay_service.identity import REDACTED
 from replay_service.library.cues import Cue, Kind
 from replay_service.library.entries import Entry
 from replay_service.matching.status import Comparison
+from replay_service.secrets import Secrets
 from replay_service.trajectory import Turn
 
 _BEFORE, _AFTER = 40, 80  # characters shown around a difference
@@ -38,9 +37,9 @@ class Nearest(Struct, frozen=True):
     recorded: str = ""
     sent: str = ""
 
-    def without(self, secrets: re.Pattern[str]) -> "Nearest":
+    def without(self, secrets: Secrets) -> "Nearest":
         """Call this before a text is cut: half a key would not be found."""
-        where, recorded, sent = (secrets.sub(REDACTED, text) for text in (self.where, self.recorded, self.sent))
+        where, recorded, sent = map(secrets.removed, (self.where, self.recorded, self.sent))
         return replace(self, where=where, recorded=recorded, sent=sent)
 
     def in_words(self) -> str:

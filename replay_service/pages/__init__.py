@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+
+from replay_service.secrets import Secrets
+from replay_service.settings import Settings
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -15,21 +18,34 @@ _VALUES_IN_A_PIECE = 5
 
 
 def render(template: str, **values: Any) -> str:
-    """One self-contained page, in which every value is text."""
-    return "".join(pieces(template, **values))
+    """One self-contained page, in which every value is text, and holds no key."""
+    return "".join(pieces(template, Secrets.of(Settings()), **values))
 
 
-def pieces(template: str, **values: Any) -> Iterator[str]:
+def pieces(template: str, secrets: Secrets, **values: Any) -> Iterator[str]:
     """The same page, a little at a time."""
-    stream = _environment().get_template(template).stream(values)
+    stream = _environment(secrets.only_keys).get_template(template).stream(values)
     stream.enable_buffering(_VALUES_IN_A_PIECE)
     for piece in stream:
         yield _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", _SURROGATES.sub("\ufffd", piece))
 
 
-@cache
-def _environment() -> "Environment":
+@lru_cache(maxsize=8)
+def _environment(secrets: Secrets) -> "Environment":
     from jinja2 import Environment, PackageLoader, StrictUndefined  # not before it is needed: `serve` starts faster
+    from jinja2.filters import do_truncate
 
-    loader = PackageLoader(__name__, "templates")
-    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    def without_keys(value: object) -> object:
+        return value if hasattr(value, "__html__") else secrets.removed(str(value))  # a macro's output has been here
+
+    environment = Environment(
+        loader=PackageLoader(__name__, "templates"),
+        autoescape=True,
+        finalize=without_keys,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    # Half a key would not be found.
+    environment.filters["truncate"] = lambda text, *limit: do_truncate(environment, secrets.removed(text), *limit)
+    return environment

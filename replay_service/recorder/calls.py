@@ -14,28 +14,24 @@ from replay_service import jsontext
 from replay_service.agents import session_of_request
 from replay_service.dialects import other_routes
 from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest, Json, Request
-from replay_service.dialects.wire import events_in
 from replay_service.files import recording
 from replay_service.files.appender import Appender
 from replay_service.files.records import quietly
-from replay_service.library.exposed_keys import ADVICE, exposed_in_call
 from replay_service.library.task import TaskTexts
 from replay_service.matching.outcome import Pin
 from replay_service.matching.query import Query
-from replay_service.recorder.redaction import joined_texts, redacted_body, redacted_reply
-from replay_service.recorder.redactor import Redactor, compiled
+from replay_service.recorder.redaction import redacted_body, redacted_path, redacted_query, redacted_reply
+from replay_service.recorder.redactor import Redactor
 from replay_service.recorder.replies import NoTurn
-from replay_service.recorder.secrets import configured_secrets, holds_any, secrets_of
 from replay_service.recorder.sorter import Sorter
 from replay_service.recorder.tidying import tidied
+from replay_service.secrets import Secrets
 from replay_service.settings import Settings
-from replay_service.trajectory import OTHER_API, Message, Removal, Turn
+from replay_service.trajectory import OTHER_API, Removal, Turn
 
 log = logging.getLogger(__name__)
 
 _MOST_REMEMBERED_READS = 10_000
-_MOST_REMEMBERED_TEXTS = 50_000
-_SEARCHED_IN_A_STEP = 20_000  # characters, or one text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +44,25 @@ class ObservedRequest:
     pin: Pin
     body: bytes
 
-    def as_model_call(self, body: bytes | None = None) -> Request:
+    def as_model_call(self) -> Request:
         """Raises InvalidRequest."""
         if self.dialect is None:
             raise InvalidRequest("this route is no model call")
-        return self.dialect.parse(self.body if body is None else body, self.url)
+        return self.dialect.parse(self.body, self.url)
 
-    def as_other_route(self, body: bytes | None = None) -> Request:
-        return other_routes.parse(
-            self.method, self.route, self.url.query, self.headers, self.body if body is None else body
+    def as_other_route(self) -> Request:
+        return other_routes.parse(self.method, self.route, self.url.query, self.headers, self.body)
+
+    def redacted(self, redactor: Redactor) -> "ObservedRequest":
+        """In all of it that a recording keeps."""
+        url, pin = self.url, self.pin
+        query = redacted_query(url.query.decode("latin-1"), redactor).encode("latin-1")
+        return dataclasses.replace(
+            self,
+            route=redacted_path(self.route, redactor),
+            url=CallUrl(url.model and redactor.name(url.model), url.action, query),
+            pin=replace(pin, instance=pin.instance and redactor.name(pin.instance)),
+            body=redacted_body(self.body, redactor),
         )
 
 
@@ -72,11 +78,9 @@ class RecordingFailed(Exception):
 class Recorder:
     def __init__(self, path: Path, settings: Settings, metrics: RecorderCounts) -> None:
         self.failing = False  # the last write failed
-        self._settings, self._metrics, self._secrets = settings, metrics, configured_secrets(settings)
+        self._settings, self._metrics, self._secrets = settings, metrics, Secrets.of(settings)
         self._adding = threading.Lock()
         self._reads: dict[tuple[Pin, str, bytes], str] = {}  # a hash of the last reply to each GET
-        self._keyless: set[int] = set()  # hashes of texts in which no key was found
-        self._patterns = compiled(settings.redact)
         self._removed: set[Removal] = set()  # those that the file holds
         self._file = Appender(path, log.warning)
         try:
@@ -105,10 +109,10 @@ class Recorder:
             with self._adding:
                 if self._is_known_read(observed, turn):
                     return
-                query, turn = self._without_secrets(observed, turn, assembled)
+                query, turn = self._without_secrets(observed, turn)
             yield
             with self._adding:
-                turn = self._sorter.add(query, turn, _scope_of(observed))
+                self._sorter.add(query, turn, _scope_of(observed))
         except (InvalidRequest, RecursionError) as error:
             self.report(NoTurn(f"its request cannot be read: {type(error).__name__}"))
         except OSError as error:
@@ -121,7 +125,6 @@ class Recorder:
         else:
             self.failing = False
             self._count_trajectories()
-            yield from self._warning_of_keys(turn)
 
     def report(self, reason: NoTurn) -> None:
         self._metrics.count("upstream_errors" if reason.is_upstream_error else "record_failures")
@@ -135,32 +138,9 @@ class Recorder:
             if (settings.readable or self._file.was_readable) and self._sorter.trajectories and not self.failing:
                 settings = dataclasses.replace(settings, keep_timing=settings.keep_timing or not settings.readable)
                 runs = (run for _, run in recording.read_with_ids(quietly(path)))
-                recording.write_readable(path.resolve(), tidied(runs, settings))
+                recording.write_readable(path, tidied(runs, settings), "own")
         finally:
             self._file.close()
-
-    def _warning_of_keys(self, turn: Turn) -> Iterator[None]:
-        """The search is slow, and runs share their prompts and much of their tools' output: each text gets it once."""
-        if len(self._keyless) > _MOST_REMEMBERED_TEXTS:
-            self._keyless.clear()
-        texts = [
-            text
-            for entry in (*turn.inputs, turn.as_message(), Message("assistant", turn.reasoning))
-            if isinstance(entry, Message)
-            for text in (entry.text, *[c.arguments for c in entry.calls], *[a.content for a in entry.attachments])
-            if hash(text) not in self._keyless
-        ]
-        while texts:
-            yield
-            some, size = [], 0
-            while texts and size < _SEARCHED_IN_A_STEP:
-                some.append(texts.pop())
-                size += len(some[-1])
-            if any(exposed_in_call([Message("user", "\n".join(some))], Turn(()))):
-                for finding in dict.fromkeys(exposed_in_call(turn.inputs, turn)):
-                    log.warning("the recording holds %s: %s", finding, ADVICE)
-                return
-            self._keyless.update(map(hash, some))
 
     def _count_trajectories(self) -> None:
         if not self._settings.paths:
@@ -179,36 +159,23 @@ class Recorder:
         is_known, self._reads[key] = self._reads.get(key) == reply, reply
         return is_known
 
-    def _without_secrets(self, observed: ObservedRequest, turn: Turn, assembled: Json | None) -> tuple[Query, Turn]:
-        secrets, body = secrets_of(observed.headers, observed.url.query, self._secrets), observed.body
-        redactor = Redactor(self._patterns, secrets)
-        if self._patterns or holds_any(body, secrets):
-            body = redacted_body(body, redactor)
-        if is_quoted := bool(secrets) and _quotes(turn, observed.dialect, assembled, secrets):
-            log.warning("a reply quotes an API key: the key and the reply's logprobs are left out of the recording")
-        if self._patterns or is_quoted or redactor.removed:
-            turn = redacted_reply(turn, redactor, in_request=bool(redactor.removed))
-        if self._patterns and (unwritten := redactor.removed - self._removed):
+    def _without_secrets(self, observed: ObservedRequest, turn: Turn) -> tuple[Query, Turn]:
+        secrets = self._secrets.with_call(observed.headers, observed.url.query)
+        redactor, body, parts = Redactor(secrets), observed.body, turn.parts
+        observed = observed.redacted(redactor)
+        turn = redacted_reply(turn, secrets, in_request=observed.body is not body)
+        if turn.parts != parts and not secrets.patterns:
+            log.warning("a reply quotes a key, so a replay will say [redacted] there. --keep-keys keeps a fake one")
+        if unwritten := redactor.removed - self._removed:
             self._file.append(recording.Line(removed=tuple(sorted(unwritten))))
             self._removed |= unwritten
         try:
-            query = Query(observed.as_model_call(body), observed.pin, observed.headers)
+            query = Query(observed.as_model_call(), observed.pin, observed.headers)
             _ = query.ask, query.tools
         except InvalidRequest:  # the upstream has answered it all the same, so it is kept whole
-            query = Query(observed.as_other_route(body), observed.pin, observed.headers)
+            query = Query(observed.as_other_route(), observed.pin, observed.headers)
             turn = Turn((), timing=turn.timing, wire=turn.wire and replace(turn.wire, api=OTHER_API), unread=True)
         return query, turn
-
-
-def _quotes(turn: Turn, dialect: Dialect | None, assembled: Json | None, secrets: list[str]) -> bool:
-    """A stream may have a key in pieces, and in a place that our parts do not cover."""
-    if holds_any(jsontext.dumps_struct(turn), secrets):
-        return True
-    if turn.wire is None or turn.wire.events is None:
-        return False
-    if dialect and not turn.unread and turn.wire.api == dialect.name:
-        return holds_any(jsontext.dumps(assembled or dialect.assemble(list(events_in(turn.wire)))), secrets)
-    return holds_any(jsontext.dumps(joined_texts(turn.wire)), secrets)
 
 
 def _scope_of(observed: ObservedRequest) -> str | None:

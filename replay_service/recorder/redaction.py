@@ -1,9 +1,10 @@
 """Takes text out of a request, a reply or a trajectory, also where streamed events cut it up."""
 
-import re
+import base64
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import parse_qsl, unquote, urlencode
 
 import msgspec
 from msgspec.structs import replace
@@ -13,9 +14,10 @@ from replay_service.dialects import DIALECTS
 from replay_service.dialects import wire as stored
 from replay_service.dialects.cutting import at
 from replay_service.dialects.sse import SentEvent
-from replay_service.identity import REDACTED, identity
+from replay_service.identity import identity
 from replay_service.recorder.redactor import Redactor, TextSlot
 from replay_service.recorder.replies import UNREADABLE
+from replay_service.secrets import Secrets
 from replay_service.trajectory import OTHER_API, Column, JsonPath, Message, Trajectory, Turn, Wire
 
 Stored = TypeVar("Stored", Turn, Trajectory)
@@ -36,48 +38,49 @@ class _StreamedText(NamedTuple):
     sources: list[tuple[int, JsonPath]]  # of each: the event's number, and the path in it
 
 
-def pattern_for(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
-def redacted(value: Any, pattern: re.Pattern[str]) -> Any:
-    """Plain values, with each match in their text replaced."""
-    if isinstance(value, str):
-        return pattern.sub(REDACTED, value)
-    if isinstance(value, dict):
-        return {name: redacted(item, pattern) for name, item in value.items()}
-    return [redacted(item, pattern) for item in value] if isinstance(value, list | tuple) else value
-
-
 def redacted_body(body: bytes, redactor: Redactor) -> bytes:
+    if not redactor.may_change(body):
+        return body
+    before = redactor.count
     try:
         value = redactor.value(jsontext.loads(body))
     except ValueError:  # of a body that is no JSON, only a hash is stored
         return body
-    return jsontext.dumps(value) if redactor.removed else body
+    return jsontext.dumps(value) if redactor.count > before else body
 
 
-def redacted_reply(turn: Turn, redactor: Redactor, *, in_request: bool) -> Turn:
-    """Logprobs and token ids would spell the text again, so those of the reply or of the request go with it."""
-    redactor = redactor.fresh()
+def redacted_path(path: str, redactor: Redactor) -> str:
+    plain = unquote(path)
+    return path if (left := redactor.name(plain)) == plain else left
+
+
+def redacted_query(query: str, redactor: Redactor) -> str:
+    fields = parse_qsl(query)
+    left = [(redactor.name(name), redactor.name(value)) for name, value in fields]
+    return query if left == fields else urlencode(left)
+
+
+def redacted_reply(turn: Turn, secrets: Secrets, *, in_request: bool = False) -> Turn:
+    """Logprobs and token ids would spell a secret again, so those of the reply or of the request go with it."""
+    if not in_request and not _may_hold(turn, secrets):
+        return turn
+    redactor = Redactor(secrets)
     view = _redacted_struct(Turn(turn.parts, native=turn.native), redactor)
     if turn.wire:
         _redacted_wire(turn.wire, redactor, ())  # to learn whether it holds any
-    if not redactor.removed and not in_request:
-        return turn
-    emptied = _ALL_TOKENS if redactor.removed else _PROMPT_TOKENS
-    wire = turn.wire and _redacted_wire(turn.wire, redactor, emptied)
-    if wire and redactor.removed and not turn.unread and not _says_the_same(wire, view):
-        wire = None  # it may still hold the text. The parts are served
-    native = _emptied(view.native, emptied)
-    return replace(turn, parts=view.parts, native=native, wire=wire, rebuilt=turn.rebuilt or view.parts != turn.parts)
+    if redactor.count or in_request:
+        emptied = _ALL_TOKENS if redactor.count else _PROMPT_TOKENS
+        wire = turn.wire and _redacted_wire(turn.wire, redactor, emptied)
+        if wire and redactor.count and not turn.unread and not _says_the_same(wire, view):
+            wire = None  # it may still hold the text. The parts are served
+        rebuilt = turn.rebuilt or view.parts != turn.parts
+        turn = replace(turn, parts=view.parts, native=_emptied(view.native, emptied), wire=wire, rebuilt=rebuilt)
+    return _without_keys(turn, secrets)
 
 
-def redacted_trajectory(trajectory: Trajectory, patterns: Sequence[re.Pattern[str]]) -> Trajectory:
+def redacted_trajectory(trajectory: Trajectory, secrets: Secrets) -> Trajectory:
     """As the recorder would have written it."""
-    if not patterns:
-        return trajectory
-    redactor, turns = Redactor(patterns), []
+    redactor, turns = Redactor(secrets), []
     for turn in trajectory.turns:
         asked = Turn(turn.parts, inputs=turn.inputs, tools=turn.tools)  # a reply comes back in later requests
         if turn.ask and turn.ask.api == OTHER_API:
@@ -85,16 +88,12 @@ def redacted_trajectory(trajectory: Trajectory, patterns: Sequence[re.Pattern[st
             asked = replace(asked, inputs=tuple(calls))
         else:
             asked = _redacted_struct(asked, redactor)
-        turn = redacted_reply(turn, redactor, in_request=bool(redactor.removed))
-        turns.append(replace(turn, inputs=asked.inputs, tools=asked.tools))
+        turn = replace(turn, inputs=asked.inputs, tools=asked.tools)
+        turns.append(redacted_reply(turn, secrets, in_request=bool(redactor.count)))
     trailing = _redacted_struct(Trajectory((), trailing=trajectory.trailing), redactor).trailing
-    return replace(
-        trajectory,
-        turns=tuple(turns),
-        trailing=trailing,
-        source=redactor.fresh().value(trajectory.source),
-        removed=tuple(sorted(redactor.removed.union(trajectory.removed))),
-    )
+    source = trajectory.source and secrets.removed(trajectory.source)
+    heading = _without_keys(replace(trajectory, turns=(), trailing=trailing, source=source), secrets)
+    return replace(heading, turns=tuple(turns), removed=tuple(sorted(redactor.removed.union(trajectory.removed))))
 
 
 def joined_texts(wire: Wire) -> list[str]:
@@ -102,17 +101,41 @@ def joined_texts(wire: Wire) -> list[str]:
     return ["".join(stream.texts) for stream in _streams(wire)]
 
 
+def _may_hold(turn: Turn, secrets: Secrets) -> bool:
+    if secrets.may_be_in(jsontext.dumps_struct(turn)):
+        return True
+    wire = turn.wire
+    if wire and wire.base64:
+        return secrets.may_be_in(base64.b64decode(wire.base64))
+    return bool(wire and wire.events and secrets.may_be_in(jsontext.dumps(joined_texts(wire))))
+
+
+def _without_keys(value: Stored, secrets: Secrets) -> Stored:
+    """Wherever one stands whole: also in an id, an option or the name of an event's field."""
+    return _redacted_struct(value, Redactor(secrets.only_keys))
+
+
 def _redacted_struct(value: Stored, redactor: Redactor) -> Stored:
+    if not redactor.may_change(jsontext.dumps_struct(value)):
+        return value
     return msgspec.convert(redactor.value(msgspec.to_builtins(value)), type(value))
+
+
+def _redacted_route(line: str, redactor: Redactor) -> str:
+    route, mark, query = line.partition("?")
+    return redacted_path(route, redactor) + mark + redacted_query(query, redactor)
 
 
 def _redacted_other_call(call: Message, redactor: Redactor) -> Message:
     """Its text is the route, and then the body."""
     route, _, body = call.text.partition("\n")
-    return replace(call, text=f"{route}\n{redactor.value(body, TextSlot(is_json=True))}")
+    return replace(call, text=f"{_redacted_route(route, redactor)}\n{redactor.value(body, TextSlot(is_json=True))}")
 
 
 def _redacted_wire(wire: Wire, redactor: Redactor, emptied: Collection[str]) -> Wire:
+    if wire.base64:
+        data = redactor.name(base64.b64decode(wire.base64).decode(errors="surrogateescape"))
+        return replace(wire, base64=base64.b64encode(data.encode(errors="surrogateescape")).decode())
     if wire.events is None:
         body, envelope, text = redactor.value([_emptied(wire.body, emptied), wire.envelope, wire.text])
         return replace(wire, body=body, envelope=envelope, text=text)

@@ -1,14 +1,13 @@
-"""Decides which text is taken out of a value."""
+"""Takes secrets out of parsed JSON, by what each string is: text, JSON again, or a part of the protocol."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from replay_service import jsontext
-from replay_service.errors import UserError
-from replay_service.identity import REDACTED
-from replay_service.recorder.removals import RemovalFinder, Span, removals_of
+from replay_service.recorder.removals import RemovalFinder, removals_of
+from replay_service.secrets import REDACTED, Secrets, Span, outside_marks
 from replay_service.trajectory import Removal
 
 # A user's pattern leaves these alone: a call or a reply would break without them.
@@ -19,7 +18,6 @@ _PROTOCOL_FIELDS = frozenset(
 )
 _DATA_FIELDS = ("input", "args", "arguments", "functionResponse")  # in an object under these, no name is the protocol's
 _JSON_FIELDS = ("arguments", "partial_json")
-_MARK = re.compile(re.escape(REDACTED))
 _JSON_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"', re.DOTALL)
 _JSON_CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.|.", re.DOTALL)
 
@@ -48,39 +46,29 @@ class TextSlot(NamedTuple):
 _TOP = TextSlot()
 
 
-def compiled(patterns: Sequence[str]) -> list[re.Pattern[str]]:
-    """The error does not quote the pattern, which may be the secret itself."""
-    found = []
-    for number, pattern in enumerate(patterns, 1):
-        try:
-            found.append(re.compile(pattern, re.MULTILINE))
-        except re.error as error:
-            raise UserError(f"--redact number {number} is no regular expression, at position {error.pos}") from None
-    return found
-
-
 class Redactor:
-    """Takes out `keys`, the matches of `patterns`, and what `finder` finds. It notes what it took."""
+    """Takes out `secrets`, and what `finder` finds."""
 
-    def __init__(
-        self, patterns: Sequence[re.Pattern[str]] = (), keys: Iterable[str] = (), finder: RemovalFinder | None = None
-    ) -> None:
-        self._patterns, self._finder = patterns, finder
-        self._keys = [re.compile(re.escape(key)) for key in keys]
-        self.removed: set[Removal] = set()
+    def __init__(self, secrets: Secrets, finder: RemovalFinder | None = None) -> None:
+        self.secrets, self._finder = secrets, finder
+        self.count = 0  # of the texts that it has changed
+        self.removed: set[Removal] = set()  # of the user's patterns, and never of a key
 
-    def fresh(self) -> "Redactor":
-        """The same, with nothing noted."""
-        other = Redactor(self._patterns, finder=self._finder)
-        other._keys = self._keys
-        return other
+    def may_change(self, data: bytes) -> bool:
+        return self._finder is not None or self.secrets.may_be_in(data)
+
+    def name(self, text: str) -> str:
+        """An id, or the name of a field: only keys are taken out."""
+        left = self.secrets.only_keys.removed(text)
+        self.count += left != text
+        return left
 
     def value(self, value: Any, slot: TextSlot = _TOP) -> Any:
         """A copy of plain values."""
         if isinstance(value, str):
             return self.pieces([value], slot)[0]
         if isinstance(value, dict):
-            return {name: self.value(item, slot.inner(value, name)) for name, item in value.items()}
+            return {self.name(name): self.value(item, slot.inner(value, name)) for name, item in value.items()}
         return [self.value(item, slot.item()) for item in value] if isinstance(value, list | tuple) else value
 
     def pieces(self, pieces: Sequence[str], slot: TextSlot) -> Sequence[str]:
@@ -104,15 +92,13 @@ class Redactor:
         return result
 
     def _spans(self, text: str, only_keys: bool = False) -> list[Span]:
-        patterns = self._keys if only_keys else [*self._keys, *self._patterns]
-        found = [match.span() for pattern in patterns for match in pattern.finditer(text) if match[0]]
-        found += self._finder.spans(text) if self._finder and not only_keys else ()
-        if not found:
-            return found
-        # A redacted reply comes back in the history, and must stay as it is.
-        marks = [match.span() for match in _MARK.finditer(text)]
-        spans = sorted(set(_united([*found, *marks])).difference(marks))
-        self.removed.update(removals_of(text, spans))
+        spans = keys = self.secrets.only_keys.spans(text)
+        if not only_keys and (self.secrets.patterns or self._finder):
+            spans = outside_marks(text, self.secrets.spans(text) + (self._finder.spans(text) if self._finder else []))
+            for (start, stop), removal in zip(spans, removals_of(text, spans), strict=True):
+                if not any(start <= key_start < stop for key_start, _ in keys):
+                    self.removed.add(removal)
+        self.count += bool(spans)
         return spans
 
     def _spans_in_json(self, text: str) -> Iterator[Span]:
@@ -128,14 +114,3 @@ def _is_json(text: str) -> bool:
         return isinstance(jsontext.loads(text), dict | list)
     except ValueError:
         return False
-
-
-def _united(spans: Iterable[Span]) -> list[Span]:
-    """Those that overlap become one."""
-    united: list[Span] = []
-    for start, stop in sorted(spans):
-        if united and start < united[-1][1]:
-            united[-1] = united[-1][0], max(stop, united[-1][1])
-        else:
-            united.append((start, stop))
-    return united

@@ -14,12 +14,11 @@ from msgspec.structs import replace
 from replay_service.errors import UserError
 from replay_service.files import recording
 from replay_service.files.records import LogFile, quietly
-from replay_service.library.exposed_keys import ADVICE, exposed_in
 from replay_service.library.recognition import OWN_FORMAT
 from replay_service.recorder.merging import merged
 from replay_service.recorder.redaction import redacted_trajectory
-from replay_service.recorder.redactor import compiled
 from replay_service.recorder.tidying import tidied
+from replay_service.secrets import Secrets
 from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
 
@@ -57,15 +56,13 @@ class Take:
             # Under xdist, another test may have written the same file meanwhile.
             is_kept = self._current_stamp() is not None and (self.replays or self._current_stamp() != self._stamp)
             kept = _read(self.path) if is_kept else []
-            patterns = compiled(self.settings.redact)
-            runs = merged([redacted_trajectory(run, patterns) for run in kept], fresh, self._replayed)
+            secrets = Secrets.of(self.settings)
+            runs = merged([redacted_trajectory(run, secrets) for run in kept], fresh, self._replayed)
             if sum(len(run.turns) for run in runs) == sum(len(run.turns) for run in kept):
                 return
             removed = {removal for run in (runs[0], *fresh) for removal in run.removed}
             runs[0] = replace(runs[0], removed=tuple(removed))
             recording.write_readable(self.path, tidied(runs, self.settings))
-        if exposed := [finding for run in runs for finding in exposed_in(run)]:
-            warnings.warn(f"{self.path} holds {'; '.join(exposed)}: {ADVICE} (in a test, redact=)", stacklevel=1)
 
     def _current_stamp(self) -> tuple[int, int] | None:
         try:

@@ -25,7 +25,7 @@ from replay_service.identity import mask_of
 from replay_service.library.cues import Kind
 from replay_service.matching.outcome import Outcome
 from replay_service.matching.status import Comparison
-from replay_service.recorder.redaction import pattern_for, redacted
+from replay_service.secrets import Secrets
 from replay_service.trajectory import OTHER_API
 
 log = logging.getLogger(__name__)
@@ -49,15 +49,15 @@ def check_folder(folder: Path) -> None:
         raise UserError(f"cannot write to the journal folder {folder}: {error.strerror}") from None
 
 
-def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: list[str]) -> journal.JournalCall:
-    entry, cue, pattern = outcome.recording, outcome.cue, pattern_for(secrets)
+def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: Secrets) -> journal.JournalCall:
+    entry, cue = outcome.recording, outcome.cue
     profile = entry.profile if entry else NO_AGENT
     # The matcher knows what the log lacks and what to ignore. It does not compare past the recording's end.
     may_differ = "output" in outcome.drift or outcome.miss == "exhausted"
     asks_aside = bool(cue and cue.kind & Kind.SIDE)  # then its user message is no command's output
     results = [result for result in outcome.results() if result.call or not asks_aside]
     return journal.JournalCall(
-        run=run and run[:_LONGEST_NAME],
+        run=run and secrets.only_keys.removed(run)[:_LONGEST_NAME],
         instance=outcome.key,
         attempt=entry.attempt if entry and entry.attempt >= 0 else None,
         turn=outcome.turn,
@@ -69,20 +69,19 @@ def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secre
         recorded_turns=entry.turns if entry else None,
         side=api == OTHER_API or bool((entry and entry.is_sub_agent) or (cue and cue.kind & Kind.SIDE)),
         started=started,
-        results=[_tool_result(result, profile, may_differ, pattern) for result in results],
+        results=[_tool_result(result, profile, may_differ, secrets) for result in results],
         drift=list(outcome.drift),
     )
 
 
-def _tool_result(
-    result: Comparison, profile: Profile, may_differ: bool, secrets: re.Pattern[str]
-) -> journal.ToolResult:
+def _tool_result(result: Comparison, profile: Profile, may_differ: bool, secrets: Secrets) -> journal.ToolResult:
     then, now = (None if status is None else str(status) for status in (result.recorded_status, result.observed_status))
-    entry = journal.ToolResult(result.call.name if result.call else None, then, now, result.diverged)
-    (command,) = redacted([command_of(result.call, result.reply_text, profile)], secrets)
-    entry.command = _excerpt(command, 0)
+    entry = journal.ToolResult(
+        secrets.only_keys.removed(result.call.name) if result.call else None, then, now, result.diverged
+    )
+    entry.command = _excerpt(secrets.removed(command_of(result.call, result.reply_text, profile)), 0)
     if result.diverged or (may_differ and result.recorded.text != result.observed.text):
-        recorded, observed = redacted([profile.own_text(m.text) for m in (result.recorded, result.observed)], secrets)
+        recorded, observed = (secrets.removed(profile.own_text(m.text)) for m in (result.recorded, result.observed))
         starts = _first_difference(recorded, observed, profile)
         entry.output_changed = may_differ and starts is not None
         if entry.diverged or entry.output_changed:

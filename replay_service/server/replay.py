@@ -22,10 +22,9 @@ from replay_service.pacing.cache import ScriptCache, script_for, script_key
 from replay_service.pacing.scheduler import Clock
 from replay_service.pacing.script import Pace, Script
 from replay_service.recorder.calls import ObservedRequest, RecordingFailed
-from replay_service.recorder.redaction import redacted_body
-from replay_service.recorder.redactor import Redactor, compiled
+from replay_service.recorder.redactor import Redactor
 from replay_service.recorder.removals import RemovalFinder
-from replay_service.recorder.secrets import configured_secrets, holds_any, secrets_of
+from replay_service.secrets import Secrets
 from replay_service.server.exchange import NO_RETRY, Exchange, header_value
 from replay_service.server.faults import Faults
 from replay_service.server.journal import Journal, entry_for
@@ -62,8 +61,7 @@ class Replayer:
     ) -> None:
         settings = self._settings = service.settings
         self._service, self._library, self._clock, self._journal, self._proxy = service, library, clock, journal, proxy
-        self._metrics, self._secrets = service.metrics, configured_secrets(settings)
-        self._patterns = compiled(settings.redact)
+        self._metrics, self._secrets = service.metrics, Secrets.of(settings)
         self._finder = RemovalFinder(library.removed) if library.removed else None
         self._matcher = Matcher(library, service.dealer, may_be_live=settings.forwards)
         self._looker = Matcher(library)  # for questions about a call, which must deal nothing
@@ -125,27 +123,19 @@ class Replayer:
         self._scripts.close()
 
     def _match(self, observed: ObservedRequest, matcher: Matcher) -> tuple[Request, Outcome]:
-        body = self._redacted_body(observed)
+        if self._finder or self._library.has_redactions:  # without what the recorder took out
+            observed = observed.redacted(Redactor(self._secrets_of(observed), self._finder))
         try:
-            request = observed.as_model_call(body)
-        except InvalidRequest:
-            request = observed.as_other_route(body)
+            request = observed.as_model_call()
+        except InvalidRequest as error:
+            request = observed.as_other_route()
             outcome = matcher.match_other_route(Query(request, observed.pin, observed.headers))
             if outcome.miss and observed.dialect:
-                raise
+                raise InvalidRequest(self._secrets_of(observed).removed(str(error)), error.status) from None
             return request, outcome
         if request.model and len(request.model) > _LONGEST_MODEL:
             raise InvalidRequest(f"`model` must have at most {_LONGEST_MODEL} characters")
         return request, matcher.match(Query(request, observed.pin, observed.headers))
-
-    def _redacted_body(self, observed: ObservedRequest) -> bytes:
-        """Without what the recorder took out."""
-        if not (self._finder or self._library.has_redactions):
-            return observed.body
-        secrets = self._secrets_of(observed)
-        if not (self._finder or self._patterns or holds_any(observed.body, secrets)):
-            return observed.body
-        return redacted_body(observed.body, Redactor(self._patterns, secrets, self._finder))
 
     def _earlier_plan(self, exchange: Exchange, key: Hashable) -> _Plan | None:
         if (hit := self._repeats.find(key)) and (script := self._scripts.find(hit.script_key)):
@@ -178,14 +168,16 @@ class Replayer:
         name = "fault" if fault else "forwarded" if action == "forward" else "refused" if is_refused else outcome.name
         name = "ended" if closing else name
         self._metrics.count("requests", exchange.api, name)
+        secrets = self._secrets_of(observed)
+        outcome.key, outcome.cause = secrets.only_keys.removed(outcome.key), secrets.removed(outcome.cause)
         plan.headers += _headers_of(outcome, name)
         if not answered or action != "continue":
             self._take_back(plan, exchange)
         explanation = ""
         if answered and (outcome.miss or outcome.divergence or outcome.drift):
-            explanation = await self._reporter.report(outcome, observed.pin, action, lambda: self._secrets_of(observed))
+            explanation = await self._reporter.report(outcome, observed.pin, action, secrets)
         if self._journal:
-            plan.entry = entry_for(outcome, observed.pin.run, exchange.api, started, self._secrets_of(observed))
+            plan.entry = entry_for(outcome, observed.pin.run, exchange.api, started, secrets)
             plan.entry.outcome, plan.entry.action = name, action
             if fault and not (answered and outcome.divergence):
                 plan.entry.reason, plan.entry.cause, plan.entry.results = fault, None, []
@@ -246,8 +238,8 @@ class Replayer:
             self._service.dealer.take_back(exchange.pin().run, plan.dealt)
             plan.dealt = None
 
-    def _secrets_of(self, observed: ObservedRequest) -> list[str]:
-        return secrets_of(observed.headers, observed.url.query, self._secrets)
+    def _secrets_of(self, observed: ObservedRequest) -> Secrets:
+        return self._secrets.with_call(observed.headers, observed.url.query)
 
     def _add_fault(self, plan: _Plan, script: Script, fault: FaultKind, turn: Turn) -> None:
         if fault == "stall":

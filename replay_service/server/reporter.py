@@ -3,10 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 
 from replay_service.matching.outcome import Outcome, Pin
-from replay_service.recorder.redaction import pattern_for
+from replay_service.secrets import Secrets
 from replay_service.server.incidents import Incidents, NearestExcerpt, RecentIncident
 from replay_service.server.metrics import Metrics
 from replay_service.settings import DivergencePolicy
@@ -28,10 +27,9 @@ class Reporter:
         self._metrics, self._incidents = metrics, incidents
         self._drift_told: set[tuple[int | None, str]] = set()  # by recording
 
-    async def report(
-        self, outcome: Outcome, pin: Pin, action: DivergencePolicy, secrets: Callable[[], list[str]]
-    ) -> str:
+    async def report(self, outcome: Outcome, pin: Pin, action: DivergencePolicy, secrets: Secrets) -> str:
         """Returns the message for an error. It quotes the first difference, as the log never does."""
+        pin = Pin(run=pin.run and secrets.only_keys.removed(pin.run))
         recording = outcome.recording.number if outcome.recording else None
         untold = [kind for kind in outcome.drift if (recording, kind) not in self._drift_told]
         for kind in outcome.drift:
@@ -47,7 +45,7 @@ class Reporter:
             event, reasons, cause = "drift", ",".join(outcome.drift), _DRIFT_CAUSES[outcome.drift[0]]
         else:
             return ""
-        difference, nearest = await asyncio.to_thread(_explain, outcome, secrets())
+        difference, nearest = await asyncio.to_thread(_explain, outcome, secrets)
         self._incidents.add(
             RecentIncident(
                 time=time.time(),
@@ -69,9 +67,9 @@ class Reporter:
         log.warning(event, extra={"fields": {**fields, "action": action, "cause": cause}})
 
 
-def _explain(outcome: Outcome, secrets: list[str]) -> tuple[str, NearestExcerpt | None]:
+def _explain(outcome: Outcome, secrets: Secrets) -> tuple[str, NearestExcerpt | None]:
     """The first difference in words, and for the viewer."""
     if (nearest := outcome.nearest()) is None:
         return "", None
-    nearest = nearest.without(pattern_for(secrets))
-    return nearest.in_words(), NearestExcerpt.of(nearest)
+    nearest = nearest.without(secrets)
+    return secrets.only_keys.removed(nearest.in_words()), NearestExcerpt.of(nearest)

@@ -56,10 +56,10 @@ def replies_in(path):
 def test_once_records_and_then_replays_strictly_and_new_adds_only_what_misses(tmp_path, upstream):
     path = tmp_path / "made" / "a.json"
     options = {"upstream": upstream.url, "redact": r"\w+@example\.org"}
-    with pytest.warns(match="a GitHub token in a user message"), replaying(path, record="once", **options) as service:
+    with replaying(path, record="once", **options) as service:
         first = talk(service, "Mail ann@example.org", f"{KEY} {TOKEN}"), talk(service, "Roll"), talk(service, "Roll")
     assert first == (["reply 0", "reply 1"], ["reply 2"], ["reply 3"])
-    assert KEY not in path.read_text() and "ann@" not in path.read_text()
+    assert not any(secret in path.read_text() for secret in (KEY, TOKEN, "ann@"))
 
     with (
         pytest.raises(AssertionError, match=r"(?s)drifts: 1.*Be brief.*Be rude.*--replay-record all"),
@@ -70,7 +70,7 @@ def test_once_records_and_then_replays_strictly_and_new_adds_only_what_misses(tm
         refused = talk(service, "Roll", system="Be rude.")
     assert ((again, *rolls), refused, len(upstream.seen)) == (first, ["failed"], 4)
 
-    with pytest.warns(match="GitHub"), replaying(path, record="new", **options) as service:
+    with replaying(path, record="new", **options) as service:
         assert talk(service, "Mail ann@example.org", "Go on", "More") == ["reply 0", "reply 4", "reply 5"]
         assert (talk(service, "Roll"), talk(service, "Other")) == (["reply 2"], ["reply 6"])
     assert replies_in(path) == [["reply 0", "reply 1", "reply 4", "reply 5"], ["reply 6"], ["reply 2"], ["reply 3"]]

@@ -1,10 +1,11 @@
 """The values for the pages of one recording: some of its turns, one turn, and one long text."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from replay_service.library.cues import CueIndex
 from replay_service.library.entries import Entry
+from replay_service.secrets import Secrets
 from replay_service.server.incidents import RecentIncident
 from replay_service.server.viewer import blocks
 from replay_service.server.viewer.blocks import Block
@@ -42,9 +43,9 @@ class ShownTurn(NamedTuple):
 
 
 class RecordingPages:
-    def __init__(self, index: CueIndex, entry: Entry, tasks: TaskCatalogue, without_keys: Callable[[str], str]) -> None:
+    def __init__(self, index: CueIndex, entry: Entry, tasks: TaskCatalogue, secrets: Secrets) -> None:
         self._reader, self._entry = RecordingReader(index, entry), entry
-        self._tasks, self._without_keys = tasks, without_keys
+        self._tasks, self._secrets = tasks, secrets
 
     def turns(self, start: int, turn: int | None, incident: RecentIncident | None) -> dict[str, Any]:
         """From `start`, from the main turn with a number, or from the place of an incident."""
@@ -54,7 +55,7 @@ class RecordingPages:
         elif nearest and nearest.turn_index:
             start = nearest.turn_index - 1  # that turn shows the results which the request held
         pager = Pager(wanted=start, size=_TURNS_ON_A_PAGE, total=reader.length, label=lambda n: reader.cue(n).turn)
-        views = (TurnView(reader, turn_index) for turn_index in with_rests(pager.shown))
+        views = (self._view(turn_index) for turn_index in with_rests(pager.shown))
         return self._heading() | {
             "turns": [self._shown(view, _ends_of(range(len(view)))) for view in views],
             "paging": pager,
@@ -73,7 +74,7 @@ class RecordingPages:
         if position is not None and not 0 <= position < len(view):
             raise NotLoaded("The turn has no such text.")
         block = blocks.of_whole_turn(view.turn) if position is None else view.block(position)
-        text = self._without_keys(block.text)
+        text = self._secrets.removed(block.text)
         pager = Pager(wanted=start, size=_CHARACTERS_ON_A_PAGE, total=len(text))
         block = block._replace(text=text[pager.start : pager.stop], note=self._short_note(block))
         return self._heading() | {"view": view, "position": position, "block": block, "paging": pager}
@@ -81,13 +82,13 @@ class RecordingPages:
     def _view(self, turn_index: int) -> TurnView:
         if not 0 <= turn_index < self._reader.length:
             raise NotLoaded("The recording has no such turn.")
-        return TurnView(self._reader, turn_index)
+        return TurnView(self._reader, turn_index, self._secrets)
 
     def _shown(self, view: TurnView, positions: Iterable[int]) -> ShownTurn:
         return ShownTurn(view, [self._cut(view.block(position), position) for position in with_rests(positions)])
 
     def _cut(self, block: Block, position: int) -> ShownBlock:
-        whole = self._without_keys(block.text)
+        whole = self._secrets.removed(block.text)
         text = whole[:_CHARACTERS_OF_A_BLOCK]
         lines = text.count("\n") + 1 + len(text) // _LINE_CHARACTERS
         has_failed = block.status is not None and not block.status.ok
@@ -100,7 +101,7 @@ class RecordingPages:
         )
 
     def _short_note(self, block: Block) -> str:
-        note = self._without_keys(block.note)
+        note = self._secrets.removed(block.note)
         return note[:_PREVIEW_CHARACTERS] + "…" * (len(note) > _PREVIEW_CHARACTERS)
 
     def _heading(self) -> dict[str, Any]:

@@ -10,8 +10,7 @@ from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, Response
 
 from replay_service import pages
-from replay_service.identity import REDACTED
-from replay_service.recorder.secrets import configured_secrets, secrets_of
+from replay_service.secrets import Secrets
 from replay_service.server.metrics import Metrics
 from replay_service.server.service import Service
 from replay_service.server.status_page import status_of
@@ -26,7 +25,8 @@ _HEADERS = {"cache-control": "no-store", "referrer-policy": "no-referrer"}
 class _Renderer:
     """Has threads of its own: pages never take those on which replies are prepared."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, secrets: Secrets) -> None:
+        self._secrets = secrets
         self._threads = ThreadPoolExecutor(
             _PAGES_AT_ONCE, "page", initializer=lambda: rest_while(lambda: metrics.total("active_streams"))
         )
@@ -44,14 +44,15 @@ class _Renderer:
     def _filled(self, template: str, values: dict[str, Any]) -> bytes:
         """A template's first use compiles it, which is the work of ten pages."""
         with nullcontext() if template in self._compiled else resting_inside():
-            page = b"".join(piece.encode() for piece in with_rests(pages.pieces(template, **values)))
+            page = b"".join(piece.encode() for piece in with_rests(pages.pieces(template, self._secrets, **values)))
         self._compiled.add(template)
         return page
 
 
 def add_viewer(app: FastAPI, service: Service) -> None:
-    library, renderer, without_keys = service.library, _Renderer(service.metrics), _key_remover(service)
-    tasks = TaskCatalogue(library, without_keys) if library else None
+    library, secrets = service.library, Secrets.of(service.settings)
+    renderer = _Renderer(service.metrics, secrets)
+    tasks = TaskCatalogue(library, secrets.removed) if library else None
 
     @app.get("/", summary="The status page, with the tasks", tags=["service"], response_class=HTMLResponse)
     @app.head("/", include_in_schema=False)
@@ -66,7 +67,7 @@ def add_viewer(app: FastAPI, service: Service) -> None:
     def recording_with(recording_id: str) -> RecordingPages:
         if (entry := library.with_id(recording_id)) is None:
             raise NotLoaded("No recording with this id is loaded. An id changes when its recording does.")
-        return RecordingPages(library.cues, entry, tasks, without_keys)
+        return RecordingPages(library.cues, entry, tasks, secrets)
 
     @app.get("/recording", include_in_schema=False)
     async def recording(
@@ -86,15 +87,3 @@ def add_viewer(app: FastAPI, service: Service) -> None:
     @app.get("/recording-text", include_in_schema=False)
     async def one_text(id: str = "", index: int = 0, block: int | None = None, start: int = 0) -> Response:
         return await renderer.page("text.html", lambda: recording_with(id).text(index, block, start))
-
-
-def _key_remover(service: Service) -> Callable[[str], str]:
-    """A log can hold our own keys, where a tool printed them."""
-    keys = sorted(secrets_of({}, b"", configured_secrets(service.settings)), key=len, reverse=True)
-
-    def without_keys(text: str) -> str:
-        for key in keys:
-            text = text.replace(key, REDACTED)
-        return text
-
-    return without_keys

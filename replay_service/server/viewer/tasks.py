@@ -73,7 +73,7 @@ class TaskCatalogue:
         entries = self._by_name[name]
         first, lengths = entries[0], [entry.turns for entry in entries if entry.is_attempt]
         least, most = min(lengths, default=0), max(lengths, default=0)
-        label = "" if not first.has_prompts else _shortened(name) if first.has_id else ""
+        label = "" if not first.has_prompts else _shortened(self._without_keys(name)) if first.has_id else ""
         turns = f"{least:,}" if least == most else f"{least:,} to {most:,}"
         return TaskRow(first=first, title=self.title_of(first), label=label, attempts=len(lengths), turns=turns)
 
@@ -92,7 +92,7 @@ class TaskCatalogue:
         if _TEMPLATE_CHARACTERS < shared < len(text):
             own_words = text[max(text.rfind(" ", 0, shared) + 1, shared - _KEPT_OF_TEMPLATE) :]
             text = f"{_shortened(text, _KEPT_OF_TEMPLATE)} {own_words}"
-        return _shortened(text or entry.name)
+        return _shortened(text or self._without_keys(entry.name))
 
     def _neighbour_of(self, entry: Entry) -> Entry | None:
         """A recording of another task, to tell a template from the task's own words."""

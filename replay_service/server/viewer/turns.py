@@ -8,6 +8,8 @@ from functools import cached_property
 from replay_service.identity import TOOL
 from replay_service.library.cues import Cue, CueIndex, Kind
 from replay_service.library.entries import Entry
+from replay_service.recorder.redaction import redacted_reply
+from replay_service.secrets import Secrets
 from replay_service.server.viewer import blocks
 from replay_service.server.viewer.blocks import Block
 from replay_service.trajectory import OTHER_API, Turn
@@ -52,10 +54,10 @@ class RecordingReader:
 class TurnView:
     """One turn: what was new in its request, its reply, and the results of its calls."""
 
-    def __init__(self, reader: RecordingReader, turn_index: int) -> None:
+    def __init__(self, reader: RecordingReader, turn_index: int, secrets: Secrets) -> None:
         self._reader, self.turn_index = reader, turn_index
         self._cue = reader.cue(turn_index)
-        self.turn: Turn = reader.index.turn(self._cue.reply)
+        self.turn: Turn = redacted_reply(reader.index.turn(self._cue.reply), secrets)  # a stream has keys in pieces
         self._new = reader.new_places(turn_index)
 
     @property
