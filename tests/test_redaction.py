@@ -97,7 +97,8 @@ def test_a_key_is_left_out_unless_kept_and_the_run_replays(tmp_path, command, ke
         with serving(source) as model, serving(upstream=model.url, output=path, keep_keys=keep) as server:
             server.chat(history(run, 0), stream=True), server.chat(history(run, 1))
     assert ("x9x9" in path.read_text()) == keep and '"removed"' not in path.read_text()
-    with serving(path, strict=True) as server:
+    other = store(tmp_path / "c.jsonl", trajectory(user("Say [redacted]"), turn("no")))
+    with serving(path, other, strict=True) as server:
         assert text_of(server.chat(history(run, 1))) == "ok"
 
 

@@ -93,7 +93,8 @@ def redacted_trajectory(trajectory: Trajectory, secrets: Secrets) -> Trajectory:
     trailing = _redacted_struct(Trajectory((), trailing=trajectory.trailing), redactor).trailing
     source = trajectory.source and secrets.removed(trajectory.source)
     heading = _without_keys(replace(trajectory, turns=(), trailing=trailing, source=source), secrets)
-    return replace(heading, turns=tuple(turns), removed=tuple(sorted(redactor.removed.union(trajectory.removed))))
+    added = sorted(redactor.removed.difference(trajectory.removed))
+    return replace(heading, turns=tuple(turns), removed=(*trajectory.removed, *added))
 
 
 def joined_texts(wire: Wire) -> list[str]:

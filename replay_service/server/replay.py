@@ -123,8 +123,15 @@ class Replayer:
         self._scripts.close()
 
     def _match(self, observed: ObservedRequest, matcher: Matcher) -> tuple[Request, Outcome]:
-        if self._finder or self._library.has_redactions:  # without what the recorder took out
-            observed = observed.redacted(Redactor(self._secrets_of(observed), self._finder))
+        """Without what the recorder took out, unless a recording holds the request as it is."""
+        if self._finder or self._library.has_redactions:
+            redacted = observed.redacted(Redactor(self._secrets_of(observed), self._finder))
+            if redacted != observed:
+                _, outcome = self._match_as_it_is(observed, self._looker)
+                observed = observed if outcome.name == "hit" and not outcome.drift else redacted
+        return self._match_as_it_is(observed, matcher)
+
+    def _match_as_it_is(self, observed: ObservedRequest, matcher: Matcher) -> tuple[Request, Outcome]:
         try:
             request = observed.as_model_call()
         except InvalidRequest as error:
