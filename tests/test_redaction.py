@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import pytest
 from msgspec.structs import replace
@@ -122,3 +123,18 @@ def test_inspect_names_a_key_and_never_prints_it(tmp_path):
     for words in ([], ["--show", "t"], ["--show", "t", "--json"]):
         output = CliRunner().invoke(app, ["inspect", source, *words]).output
         assert "a GitHub token in a tool's output" in output and TOKEN[:8] not in output and "OpenAI" not in output
+
+
+def test_the_viewer_hides_the_keys_of_a_recording_that_is_served_as_it_is(tmp_path):
+    path, reply = tmp_path / "a.jsonl", answer_with(turn(f"It is {TOKEN}", "c", command=TOKEN), stream=True)
+    with (
+        mock_upstream(lambda seen: reply) as upstream,
+        serving(upstream=upstream.url, output=path, keep_keys=True) as server,
+    ):
+        server.chat([user(TOKEN)], f"/instances/{'n ' * 90}{TOKEN}/v1/chat/completions", model=f"{'m ' * 15}{TOKEN}")
+    with serving(path) as server:
+        assert TOKEN in text_of(served := server.chat([user(TOKEN)])) and "x9" not in str(served.headers)
+        status = server.http.get("/").text
+        query = re.search(r"recording\?(id=[\w-]+)", status)[1]
+        for page in (status, *(server.http.get(f"/{name}?{query}").text for name in ("recording", "recording-text"))):
+            assert "[redacted]" in page and "x9" not in page

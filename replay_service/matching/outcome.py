@@ -42,10 +42,10 @@ class Nearest(Struct, frozen=True):
         where, recorded, sent = map(secrets.removed, (self.where, self.recorded, self.sent))
         return replace(self, where=where, recorded=recorded, sent=sent)
 
-    def in_words(self) -> str:
+    def in_words(self, secrets: Secrets) -> str:
         attempt = f", attempt {self.recording.attempt}" if self.recording.attempt > 0 else ""
         turn = f", {'a side call before ' if self.cue.kind & Kind.SIDE else ''}turn {self.cue.turn}" if self.cue else ""
-        name = f"Nearest recording: {self.recording.name[:200]!r}{attempt}{turn}."
+        name = f"Nearest recording: {secrets.removed(self.recording.name)[:200]!r}{attempt}{turn}."
         if not self.where:
             return name
         start = max(0, shared_length(self.recorded, self.sent) - _BEFORE)

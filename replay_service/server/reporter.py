@@ -72,4 +72,4 @@ def _explain(outcome: Outcome, secrets: Secrets) -> tuple[str, NearestExcerpt | 
     if (nearest := outcome.nearest()) is None:
         return "", None
     nearest = nearest.without(secrets)
-    return secrets.only_keys.removed(nearest.in_words()), NearestExcerpt.of(nearest)
+    return nearest.in_words(secrets.only_keys), NearestExcerpt.of(nearest)
