@@ -17,13 +17,15 @@ from plot import lateness_plot
 from rig import Rig
 from scenarios import bench, overload, paced, soak, unpaced
 from servers import GAP_MS
-from targets import attempts, targets
+from targets import attempts, proxy, targets
 from workloads import Workloads
 
 from replay_service.open_files import raise_open_file_limit
 
 HERE = Path(__file__).parent
-SCENARIOS = {each.__name__: each for each in (targets, paced, unpaced, attempts, growth, pages, overload, bench, soak)}
+SCENARIOS = {
+    each.__name__: each for each in (targets, proxy, paced, unpaced, attempts, growth, pages, overload, bench, soak)
+}
 
 
 def _options() -> argparse.Namespace:

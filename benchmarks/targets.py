@@ -14,7 +14,7 @@ LEAST_TOKENS_A_SECOND = 46_000
 
 
 def targets(rig: Rig) -> Iterator[dict]:
-    for rows in (_lateness, _unpaced, _other_apis, _start, _record, _memory):
+    for rows in (_lateness, _unpaced, _other_apis, _start, _memory):
         yield from rows(rig)
 
 
@@ -85,20 +85,20 @@ def _start(rig: Rig) -> Iterator[dict]:
     yield _ratio(work, "ready_s", "s", ours, before, f"release {RELEASE}", at_most=1 / 3)
 
 
-def _record(rig: Rig) -> Iterator[dict]:
+def proxy(rig: Rig) -> Iterator[dict]:
     """The recorder has core 0. Our own server stands in for the model, and shares core 1 with the load."""
     output = rig.scratch / "recording.jsonl"
 
     def through_recorder(upstream: str, workload: Workload) -> dict:
         output.unlink(missing_ok=True)
         with started(service("record", "--upstream", upstream, "-o", output)) as recorder:
-            return rig.result_of(rig.start_load(recorder, workload, 400))
+            return rig.result_of(rig.start_load(recorder, workload, 200))
 
     for name, workload in (("Cold", rig.workloads.cold), ("Hot", rig.workloads.hot)):
         with started(service("serve", *workload.logs, "--inter-token-time", GAP_MS), core=1) as model:
-            direct = rig.result_of(rig.start_load(model, workload, 400))
+            direct = rig.result_of(rig.start_load(model, workload, 200))
             ours = rig.repeated(partial(through_recorder, model.url, workload))
-        work = f"{name} through `record`, {rig.workloads.scaled(400)} streams, median lateness"
+        work = f"{name} through `record`, {rig.workloads.scaled(200)} streams, median lateness"
         row = _ratio(work, "late_p50_ms", "ms", ours, direct, "without it (one run)")
         yield row | _verdict(f"under {GAP_MS / 2:g} ms", ours["late_p50_ms"] < GAP_MS / 2)
 

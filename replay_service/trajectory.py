@@ -4,6 +4,7 @@ A sweep's folder holds a hash of its recordings in this form, so new fields come
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -143,6 +144,40 @@ class Wire(_Value, frozen=True):
     inherited: tuple[str, ...] = ()  # in a file: fields of the envelope that are as in the turn before
     check: str | None = None  # in a file: shows that neither this nor the parts were edited
 
+    @property
+    def is_error(self) -> bool:
+        """By its status, or by an error in its body or among its events."""
+        runs = self.events or ()
+        values = [self.envelope, self.body, self.text, *(run.data for run in runs)]
+        if self.api == OTHER_API:  # a stored object, such as a job, may tell of an error of its own
+            values = [each for each in values if not (isinstance(each, dict) and "id" in each) or "choices" in each]
+        for column in (column for run in runs for column in run.then):  # all that is stored of a run's later events
+            if column.path[-1] in ("error", "finish_reason", "object"):
+                values += [{column.path[-1]: value} for value in column.values]
+        is_headed = any(reports_error(None, run.head) for run in runs)
+        return self.status >= 400 or is_headed or any(map(reports_error, values))
+
+
+def reports_error(data: Any, head: str | None = None) -> bool:
+    """Whether a body or an event is an error, in any of the ways in which servers spell one."""
+    if head and any(line.startswith(("error:", "event:error")) for line in head.replace(" ", "").split("\n")):
+        return True
+    if isinstance(data, str) and data.startswith("{"):  # not strict JSON, as with NaN
+        with suppress(ValueError, RecursionError):
+            data = jsontext.loads(data)
+    if not isinstance(data, dict):
+        return False
+    choices = data.get("choices")
+    return bool(
+        data.get("error")
+        or data.get("type") in ("error", "response.failed")
+        or data.get("object") == "error"
+        or data.get("finish_reason") == "error"
+        or (data.get("object") == "response" and data.get("status") == "failed")
+        or reports_error(data.get("response") if "type" in data else None)
+        or (isinstance(choices, list) and choices and reports_error(choices[0]))
+    )
+
 
 class Turn(_Value, frozen=True):
     """One model call: what was new in its request, and the reply."""
@@ -161,6 +196,11 @@ class Turn(_Value, frozen=True):
     ask: Ask | None = None
     wire: Wire | None = None  # if there is one, the fields above are a view of it
     unread: bool = False  # `wire` holds no reply that we can read: an error, or that of another route
+
+    @property
+    def is_error(self) -> bool:
+        """Whether the provider answered with an error, which `wire` holds."""
+        return self.unread and self.wire is not None and self.wire.is_error
 
     @property
     def text(self) -> str:

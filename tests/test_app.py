@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from fastapi import Depends, FastAPI, HTTPException
+from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from fastapi.testclient import TestClient
 from sse_starlette.sse import EventSourceResponse
@@ -97,15 +97,6 @@ def test_middleware_sees_every_model_call_and_its_reply(path, route):
         "hit",
         True,
     )
-
-
-def test_a_dependency_guards_the_routes_of_an_included_router(path):
-    def refuse():
-        raise HTTPException(403)
-
-    app, outer = create_app(path), FastAPI()
-    outer.include_router(app.router, dependencies=[Depends(refuse)])
-    assert TestClient(outer).post(CHAT, json=ASK).status_code == 403
 
 
 @pytest.mark.parametrize("pace", [0, 0.1])

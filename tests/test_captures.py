@@ -64,7 +64,7 @@ def test_a_recording_that_ended_in_a_kill_answers_exactly_in_any_order(wirecheck
         proxy.process.kill()
     completed = wirecheck.completed_calls(path)
     kept = list(load([output], LoadReport()))
-    assert sum(len(trajectory.turns) for trajectory in kept) == len(completed)
+    assert sum(not each.is_error for trajectory in kept for each in trajectory.turns) == len(completed)
     assert sum(trajectory.parent_session is None for trajectory in kept) == 1
     shuffled = [*completed, *reversed(completed), *random.Random(1).sample(completed, len(completed))]
     with serving(output) as server:

@@ -1,15 +1,22 @@
 """Raw connections: pipelining, idleness and hang-ups."""
 
+import asyncio
 import gc
+import gzip
 import json
 import re
 import socket
 from http.client import HTTPResponse
 
 import pytest
+import zstandard
 from support import chat_body, events_of, history, task, wait_until
 
 from replay_service.server import lifecycle
+from replay_service.server.body import Share, read_body
+from replay_service.server.limits import Limits
+from replay_service.server.transport import AsgiTransport
+from replay_service.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("transport")
 A = task("a")
@@ -121,17 +128,6 @@ def test_an_http_1_0_client_sees_a_cut_as_an_error(serve):
             until_closed(connection)
 
 
-@pytest.mark.parametrize("version", [b"1.0", b"1.1"])
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_half_closes_gets_its_reply(serve, stream, version):
-    with socket.create_connection(("127.0.0.1", serve(A, time_to_first_token=120).port), 20) as connection:
-        connection.sendall(request(0, version=version, stream=stream))
-        connection.shutdown(socket.SHUT_WR)
-        status, body = reply_on(connection)
-        text = streamed_text(body) if stream else json.loads(body)["choices"][0]["message"]["content"]
-        assert (status, text, connection.recv(1)) == (200, "a step 0", b"")
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_right_after_its_request_frees_its_stream(serve, stream):
     server = serve(A, time_to_first_token=60_000)
@@ -150,3 +146,32 @@ def test_headers_have_a_limit_that_a_body_does_not_count_towards(serve):
             connection.sendall(request(0, b"X-Padding: %b\r\n" % (b"x" * size), user="x" * 100_000))
             assert reply_on(connection)[0] == status
     assert server.metric("replay_limits_reached_total", limit="headers") == 2
+
+
+def test_a_stalled_upload_gets_408_and_frees_its_bytes(serve):
+    server = serve(A, send_timeout=0.3, max_body_bytes=200_000, max_in_flight_bytes=200_000)
+    for framing in (b"Content-Length: 190000\r\n\r\n", b"Transfer-Encoding: chunked\r\n\r\n2e630\r\n"):
+        with socket.create_connection(("127.0.0.1", server.port), 20) as connection:
+            connection.sendall(b"POST /v1/chat/completions HTTP/1.1\r\n" + framing + b" " * 180_000)
+            assert (reply_on(connection)[0], connection.recv(1)) == (408, b"")
+    assert server.chat(history(A, 0), user="x" * 100_000).status_code == 200
+
+
+@pytest.mark.parametrize(("encoding", "packer"), [("zstd", zstandard), ("gzip", gzip)])
+def test_a_body_of_many_frames_is_read_with_pauses_for_other_clients(encoding, packer):
+    async def read():
+        async def receive():
+            return {"type": "http.request", "body": packed}
+
+        share = Share(Limits(Settings(), None))
+        transport = AsgiTransport({}, receive, None, 1)
+        reading = asyncio.create_task(read_body({"content-encoding": encoding}, transport, receive, 1 << 20, share))
+        passes = 0
+        while not reading.done():
+            passes += 1
+            await asyncio.sleep(0)
+        return reading.result(), passes
+
+    packed = packer.compress(b"a") + packer.compress(b"") * 10_000 + packer.compress(b"b")
+    body, passes = asyncio.run(read())
+    assert (body, passes > 20) == (b"ab", True)

@@ -106,7 +106,8 @@ def test_a_closing_event_is_noticed_at_once_wherever_it_is_cut(dialect):
         for cut in range(len(data)):
             reader = reader_for(dialect)
             assert not any(reader.feed(b'data: {"delta":"%d"}\n\n' % number) for number in range(5))
-            assert [reader.feed(data[:cut]), reader.feed(data[cut:])] == [False, dialect.is_last(event)]
+            is_closing = dialect.is_last(event) or b"error" in data
+            assert [reader.feed(data[:cut]), reader.feed(data[cut:])] == [False, is_closing]
 
 
 def test_each_event_of_a_long_stream_keeps_its_place_and_its_time():

@@ -1,6 +1,7 @@
 """How a provider's reply is stored, edited and timed, and what the recorder does with odd ones."""
 
 import json
+import os
 import select
 import shutil
 import socket
@@ -8,7 +9,6 @@ import ssl
 import subprocess
 import threading
 
-import certifi
 import pytest
 from support import ManualClock, chat_body, events_of, serving, text_of, turn, user, wait_until
 from upstreams import SSE, Answer, answer_with, call, mock_upstream
@@ -350,7 +350,7 @@ def test_a_certificate_in_the_systems_store_is_trusted(tmp_path, monkeypatch):
         subprocess.run(["openssl", *arguments], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(store / "t.pem", key)
-    monkeypatch.setenv("SSL_CERT_FILE", certifi.where())  # httpx then reads nothing else by itself
+    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
     with mock_upstream(lambda _: answer_with(turn("Hi")), tls) as upstream:
         for folder, status in [(tmp_path, 502), (store, 200)]:
             monkeypatch.setenv("SSL_CERT_DIR", str(folder))

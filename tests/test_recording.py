@@ -122,16 +122,14 @@ def test_a_client_that_leaves_midway_leaves_no_turn_and_no_stream(record, output
     assert recorded(output) == []
 
 
-def test_errors_pass_as_they_are_and_redirects_are_not_followed(record, output):
-    answers = [Answer([b"slow down"], 429, {"retry-after": "3"}), Answer([b"moved"], 307, {"location": "/elsewhere"})]
-    proxy, seen = record(lambda _: answers.pop(0))
-    first, second = proxy.chat(history(A, 0)), proxy.chat(history(A, 0))
-    assert (first.status_code, first.text, first.headers["retry-after"]) == (429, "slow down", "3")
-    assert (second.status_code, len(seen), recorded(output)) == (307, 2, [])
+def test_errors_pass_as_they_are(record):
+    proxy, _ = record(lambda _: Answer([b"slow down"], 429, {"retry-after": "3"}))
+    response = proxy.chat(history(A, 0))
+    assert (response.status_code, response.text, response.headers["retry-after"]) == (429, "slow down", "3")
 
 
 @pytest.mark.parametrize("dialect", DIALECTS[:3], ids=lambda dialect: dialect.name)
-def test_a_cut_or_failed_stream_is_no_turn(record, output, dialect):
+def test_a_cut_stream_is_no_turn_and_a_failed_one_is_an_error(record, output, dialect):
     half, error = (
         answer_with(RICH, True, dialect).chunks[:5],
         b'event: error\ndata: {"type":"error","error":{"a":1}}\n\n',
@@ -142,7 +140,7 @@ def test_a_cut_or_failed_stream_is_no_turn(record, output, dialect):
         proxy.http.post(dialect.path, json=ASK)
     assert proxy.http.post(dialect.path, json=ASK).content == b"".join(half)
     assert proxy.http.post(dialect.path, json=ASK).content.endswith(error)
-    assert recorded(output) == []
+    assert [each.is_error for run in recorded(output) for each in run.turns] == [True]
 
 
 def test_a_reply_that_cannot_be_read_is_recorded_as_it_came(record, output, caplog):

@@ -1,8 +1,9 @@
 """Every route, and all that a request can hold: recorded before a mock upstream, and then served."""
 
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import httpx
 import pytest
 import zstandard
 from google.genai import errors as google_errors
@@ -12,6 +13,8 @@ from support import events_of, serving, task, text_of, trajectory, turn, user
 from upstreams import SSE, Answer, answer_with, call, mock_upstream
 
 from replay_service.dialects import DIALECTS, gemini, responses
+from replay_service.library.load import LoadReport, load
+from replay_service.testing import replaying
 
 A = task("a")
 DIALECT_OF = {dialect.name: dialect for dialect in DIALECTS}
@@ -32,6 +35,10 @@ def recording(output, *answers, base=""):
     ):
         proxy.seen = upstream.seen
         yield proxy
+
+
+def turns_in(path):
+    return [each for run in load([path], LoadReport()) for each in run.turns]
 
 
 def as_json(value, status=200):
@@ -133,6 +140,9 @@ def test_other_routes_are_recorded_and_found_by_path_and_body(output):
         ("/v1/search?page_token=1", {}, Answer([b'{"page":1}'])),
         ("/v1/search?page_token=2", {}, Answer([b'{"page":2}'])),
         ("/v1/completions", {"prompt": "a", "stream": True}, completion),
+        ("/v1/sessions/s/events", {"events": []}, Answer([b'{"data":[1]}'])),
+        ("/v1/logs", {}, Answer([b'{"data":[2]}'])),
+        ("/v1/eval/metrics", {}, Answer([b'{"data":[3]}'])),
         ("/v1/responses/compact", {"input": "a"}, Answer([b'{"output":[]}'])),
         (
             "/v1/audio/speech?code=key-0123456789",
@@ -150,32 +160,64 @@ def test_other_routes_are_recorded_and_found_by_path_and_body(output):
             response = replay.http.post(path, json=body)
             assert response.content == b"".join(answer.chunks)
             assert response.headers["content-type"].startswith(answer.headers["content-type"])
-        for path in ("/v1/traces", "/api/event_logging/batch"):
+        for path in ("/codex/analytics-events/events", "/api/event_logging/batch"):
             assert replay.http.post(path, json={}).status_code == 404
         assert replay.metric("replay_misses_total") == 0
         assert replay.http.post("/v1/embeddings", json={"input": "c"}).headers["x-replay-outcome"] == "miss"
         assert replay.metric("replay_misses_total", reason="unknown_route") == 1
 
 
-def test_an_error_that_no_retry_cures_is_replayed_and_others_are_counted(output):
-    lasting = [
-        (400, "This model's maximum context length is 8 tokens. See your billing page for larger ones"),
-        (403, "Your input was flagged"),
-        (404, "No such model"),
-        (413, "Too large"),
-        (422, "Bad schema"),
-    ]
-    curable = [(400, "API key not valid"), (401, "Who?"), (403, "No access"), (429, "Slow down"), (500, "Oops")]
-    errors = [as_json({"error": {"message": message}}, status) for status, message in lasting + curable]
+def test_every_error_but_a_refused_key_is_recorded_and_replayed(output):
+    statuses = [400, 402, 404, 408, 413, 422, 429, 500, 529, 401, 403]
+    errors = [as_json({"error": {"message": "Over the quota"}}, status) for status in statuses]
     with recording(output, *errors) as proxy:
         live = [call(proxy, "chat", f"prompt {'x' * number}", stream=True) for number in range(len(errors))]
-        assert proxy.metric("replay_upstream_errors_total") == len(curable)
+        assert proxy.metric("replay_upstream_errors_total") == len(errors)
+    assert [(each.wire.status, each.is_error) for each in turns_in(output)] == [(n, True) for n in statuses[:-2]]
     with serving(output) as replay:
         again = [call(replay, "chat", f"prompt {'x' * number}", stream=True) for number in range(len(errors))]
-        assert [(r.status_code, r.json()) for r in again[:5]] == [(r.status_code, r.json()) for r in live[:5]]
-        assert [r.headers["x-replay-outcome"] for r in again] == ["hit"] * 5 + ["miss"] * 5
+        assert [(r.status_code, r.json()) for r in again[:-2]] == [(r.status_code, r.json()) for r in live[:-2]]
+        assert [r.headers["x-replay-outcome"] for r in again[-2:]] == ["miss"] * 2
         other_api = call(replay, "messages", "prompt ")
         assert (other_api.status_code, other_api.json()["type"]) == (400, "error")
+
+
+def test_an_error_under_status_200_is_recorded_however_it_is_spelled(output):
+    error = b'data: {"error":{"message":"Busy"}}\n\n'
+    endings = [
+        ("chat", error),
+        ("chat", error * 2 + b"data: [DONE]\n\n"),
+        ("chat", b'data: {"choices":[{"delta":{},"finish_reason":"error"}]}\n\n'),
+        ("chat", b'data: {"object":"error","message":"Busy"}\n\ndata: [DONE]\n\n'),
+        ("chat", b'error: {"message":"Busy"}\n\n'),
+        ("messages", b'event: error\ndata: {"type":"error","error":{"type":"overloaded_error"}}\n\n'),
+        ("messages", b"event: error\ndata: Busy\n\n"),
+        ("responses", b'event: error\ndata: {"type":"error","code":"server_error"}\n\n'),
+        ("responses", b'event: response.failed\ndata: {"type":"response.failed","response":{"output":[]}}\n\n'),
+        ("gemini", error),
+    ]
+    streams = [[*answer_with(turn("a b c d"), True, DIALECT_OF[api]).chunks[:3], end] for api, end in endings]
+    answers = [Answer(chunks, headers=SSE, cut=cut) for cut in (False, True) for chunks in streams]
+    with recording(output, *answers, as_json({"error": "Busy"}), as_json({"id": "job", "error": "Bad"})) as proxy:
+        for number, (api, _) in enumerate(endings * 2):
+            with suppress(httpx.RemoteProtocolError):
+                call(proxy, api, f"prompt {'x' * number}", stream=True)
+        call(proxy, "chat", "whole")
+        proxy.http.get("/v1/jobs/job")
+    assert [each.is_error for each in turns_in(output)] == [True] * (len(answers) + 1) + [False]
+    with serving(output) as replay:
+        for number, (api, _) in enumerate(endings):
+            assert call(replay, api, f"prompt {'x' * number}", stream=True).content == b"".join(streams[number])
+
+
+def test_a_recording_test_fails_if_it_got_only_errors(tmp_path):
+    with (
+        mock_upstream(lambda _: as_json({"error": {"message": "Slow down"}}, 429)) as upstream,
+        pytest.raises(AssertionError, match="recorded"),
+        replaying(tmp_path / "take.json", record="once", upstream=upstream.url) as service,
+    ):
+        httpx.post(f"{service.base_url}/responses", json={"model": "m", "input": "Go"}, trust_env=False)
+    assert not (tmp_path / "take.json").exists()
 
 
 def test_a_background_response_is_replayed_with_its_last_poll(output):

@@ -1,5 +1,6 @@
-"""The connection to the upstream: how replies are framed, kept connections, TLS and company proxies."""
+"""The connection to the upstream: how replies are framed, redirects, TLS and company proxies."""
 
+import gc
 import gzip
 import select
 import shutil
@@ -11,6 +12,8 @@ import threading
 import zlib
 from contextlib import contextmanager, suppress
 
+import aiohttp
+import brotli
 import httpx
 import pytest
 import zstandard
@@ -18,7 +21,6 @@ from support import serving, text_of, turn, user
 from upstreams import SSE, Answer, answer_with, mock_upstream
 
 from replay_service.library.load import LoadReport, load
-from replay_service.server import upstream as upstream_module
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HI = OK + b"Content-Length: 2\r\n\r\nHi"
@@ -95,30 +97,97 @@ def test_a_broken_reply_is_never_passed_on_as_whole(scripted):
         OK,
         json_head + b"Content-Length: 9\r\n\r\n{}",
         OK + b"Content-Encoding: gzip\r\n\r\nHi",
+        OK + b"Content-Encoding: novel\r\n\r\nHi",
+        b"HTTP/1.1 307 Go\r\nLocation: file:///x\r\n\r\n",
+        b"HTTP/1.1 307 Go\r\nLocation: http://[\r\n\r\n",
     ):
         replies[:] = [reply]
-        assert client.get("/v1/x").json()["error"]["code"] == "upstream_failed"
+        error = client.post("/v1/x?key=secret").json()["error"]
+        assert (error["code"], "secret" in error["message"]) == ("upstream_failed", False)
     replies[:] = [OK + b"Content-Length: 9\r\n\r\nHi"]
     with pytest.raises(httpx.RemoteProtocolError):
         client.get("/v1/x")
 
 
-def test_a_connection_is_kept_and_a_request_that_crosses_its_closing_is_sent_again_once(scripted, monkeypatch):
+def test_a_call_is_sent_once_and_never_on_a_connection_that_may_be_closing(scripted):
     client, replies, peers = scripted
-    monkeypatch.setattr(upstream_module, "_CROSSING_SECONDS", 60)
-    replies[:], peers[:] = [HI, b"", HI, b"", b""], []
-    assert [client.get("/v1/x").status_code for _ in range(3)] == [200, 200, 502]
-    assert [peers.index(peer) for peer in peers] == [0, 0, 2, 2, 4]
-    monkeypatch.setattr(upstream_module, "_CROSSING_SECONDS", -1)  # the upstream may have worked on it by then
-    replies[:] = [HI, b"", HI]
-    assert ([client.get("/v1/x").status_code for _ in range(2)], replies) == ([200, 502], [HI])
+    replies[:], peers[:] = [HI, b"", HI], []
+    assert [client.post("/v1/x").status_code for _ in range(3)] == [200, 502, 200]
+    assert len(set(peers)) == len(peers) == 3
+
+
+@pytest.mark.parametrize(
+    ("status", "relayed"), [(299, 299), (300, 300), (499, 499), (599, 599), (600, 502), (999, 502)]
+)
+def test_an_odd_status_comes_with_its_body(scripted, status, relayed):
+    client, replies, _ = scripted
+    replies[:] = [b"HTTP/1.1 %d Odd\r\nContent-Length: 2\r\n\r\nHi" % status]
+    response = client.post("/v1/x")
+    assert (response.status_code, response.text) == (relayed, "Hi")
+
+
+def test_headers_of_one_connection_stay_on_it():
+    hops = {"connection": "X-Hop, x-other", "x-hop": "1", "proxy-connection": "a", "keep-alive": "a", "x-kept": "1"}
+    answer = Answer([b"Hi"], headers=hops | {"set-cookie": "a=1"})
+    with mock_upstream(lambda _: answer) as upstream, serving(upstream=upstream.url) as proxy:
+        for _ in range(2):
+            response = proxy.http.send(httpx.Request("POST", f"{proxy.url}/v1/x?a=%2F+b", headers=hops, content=b"1"))
+    assert (hops.keys() & response.headers.keys(), upstream.seen[1].path) == ({"x-kept"}, "/v1/x?a=%2F+b")
+    assert set(upstream.seen[1].headers) == {"host", "accept-encoding", "content-length", "connection", "x-kept"}
+
+
+def test_the_connection_is_probed_while_the_model_thinks():
+    def answer(_):
+        ours = (each for each in gc.get_objects() if type(each) is aiohttp.client_proto.ResponseHandler)
+        sockets = [each.transport.get_extra_info("socket") for each in ours if each.transport]
+        return Answer(
+            [b"%d" % all(each.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE) for each in sockets)] * len(sockets)
+        )
+
+    with mock_upstream(answer) as upstream, serving(upstream=upstream.url) as proxy:
+        assert proxy.http.post("/v1/x").text == "1"
+
+
+def test_a_redirect_is_followed_and_recorded_and_keys_stay_with_their_origin(tmp_path):
+    def redirect(seen):
+        place = f"{far.url}{seen.path}&x=1" if seen.path.startswith("/moved") else f"/moved{seen.path}"
+        return Answer([], 307, {"location": seen.path if "loop" in seen.path else place})
+
+    output, keys = tmp_path / "recording.jsonl", {"x-api-key": "secret", "x-gateway-auth": "secret"}
+    with (
+        mock_upstream(lambda _: answer_with(turn("Hi"))) as far,
+        mock_upstream(redirect) as near,
+        serving(upstream=f"{near.url}?code=secret", upstream_api_key="secret", output=output) as proxy,
+    ):
+        assert text_of(proxy.chat([user("Go")], headers=keys)) == "Hi"
+        assert [seen.headers["authorization"] for seen in near.seen] == ["Bearer secret"] * 2
+        assert proxy.http.post("/loop").status_code == 502
+    (seen,) = far.seen
+    assert (seen.path, seen.body, "secret" in str(seen)) == ("/moved/v1/chat/completions?x=1", near.seen[0].body, False)
+    assert [run.turns[0].text for run in load([output], LoadReport())] == ["Hi"]
+
+
+@pytest.mark.parametrize("exempt", ["", "example.org, 127.0.0.1"])
+def test_the_environments_proxy_is_used_unless_the_upstream_is_exempt(tls, monkeypatch, tmp_path, exempt):
+    def handle(connection, read_head):
+        heads.append(read_head())
+        _tunnel(connection, upstream.server_port)
+
+    heads = []
+    (tmp_path / "netrc").write_text("default login me password private")
+    with mock_upstream(lambda _: answer_with(turn("Hi")), tls) as upstream, tcp_server(handle) as company:
+        for name, value in {"HTTPS_PROXY": company, "NO_PROXY": exempt, "NETRC": str(tmp_path / "netrc")}.items():
+            monkeypatch.delenv(name.lower(), raising=False)
+            monkeypatch.setenv(name, value)
+        with serving(upstream=upstream.url) as proxy:
+            assert text_of(proxy.chat([user("Go")])) == "Hi"
+    assert (len(heads), "authorization" in upstream.seen[0].headers) == (0 if exempt else 1, False)
 
 
 def test_a_stream_that_is_compressed_all_the_same_is_relayed_and_recorded(tmp_path):
     plain, output = b"".join(answer_with(turn("Hi there"), stream=True).chunks), tmp_path / "recording.jsonl"
-    forms = {"gzip": gzip.compress(plain), "deflate": zlib.compress(plain)}
-    if tuple(map(int, httpx.__version__.split(".")[:2])) >= (0, 28):
-        forms["zstd"] = zstandard.compress(plain)
+    packers = {"gzip": gzip, "deflate": zlib, "zstd": zstandard, "br": brotli}
+    forms = {name: packer.compress(plain) for name, packer in packers.items()}
     answers = [Answer([data[:90], data[90:]], headers=SSE | {"content-encoding": name}) for name, data in forms.items()]
     with mock_upstream(lambda _: answers.pop()) as upstream, serving(upstream=upstream.url, output=output) as proxy:
         assert [proxy.chat([user(name)], stream=True).content for name in forms] == [plain] * len(forms)
@@ -175,7 +244,8 @@ def test_a_tls_upstream_is_reached_through_a_tunnel_and_each_sees_only_its_own_k
     assert (refused.status_code, "the proxy answered 407" in refused.text) == (502, True)
     assert list(map(text_of, served)) == ["Hi", "Hi"]
     place = f"127.0.0.1:{upstream.server_port}"
-    assert heads == [f"CONNECT {place} HTTP/1.1\nhost: {place}\nproxy-authorization: Basic bWU6cEBzcw==\n"] * 2
+    assert [head.split()[:2] for head in heads] == [["CONNECT", place]] * 3
+    assert all("Basic bWU6cEBzcw==" in head and "Bearer" not in head for head in heads)
     seen = [(s.path, s.headers["authorization"], "proxy-authorization" in s.headers) for s in upstream.seen]
     assert seen == [("/v1/chat/completions", "Bearer k", False)] * 2
 

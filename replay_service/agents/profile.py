@@ -76,6 +76,7 @@ class Profile:
     # How its requests are recognised
     user_agents: tuple[str, ...] = ()  # how its User-Agent starts
     session_headers: tuple[str, ...] = ()
+    telemetry_routes: tuple[str, ...] = ()  # patterns for whole paths. Calls to them are relayed, and not recorded
 
     # What it adds to the user's words
     injected_tags: tuple[str, ...] = ()  # `<tag>...</tag>`

@@ -9,9 +9,6 @@ from replay_service.dialects.base import Request, without
 from replay_service.identity import History
 from replay_service.trajectory import OTHER_API, Ask, Message
 
-_TELEMETRY = re.compile(
-    r"/(?:traces|metrics|logs?|telemetry|analytics|event_logging|analytics-events|events|eval|statsig)(?:/|$)"
-)
 _STORED_OBJECTS = re.compile(r"/(?:responses|conversations)/")
 _NOT_PART_OF_THE_CALL = re.compile(  # in the query: credentials and the API's version
     r"(?:key|(?<!page)(?<!page_)token|secret|password|signature|version)$|^(?:sig|code|auth|authorization)$",
@@ -20,13 +17,9 @@ _NOT_PART_OF_THE_CALL = re.compile(  # in the query: credentials and the API's v
 _BOUNDARY = re.compile(r'boundary="?([^";]+)')
 
 
-def is_telemetry(route: str) -> bool:
-    return _TELEMETRY.search(route) is not None
-
-
 def needs_recording(method: str, route: str) -> bool:
     """Whether the agent depends on the answer. Agents also probe for servers' own pages, and go on without."""
-    return not is_telemetry(route) and (method == "POST" or _STORED_OBJECTS.search(route) is not None)
+    return method == "POST" or _STORED_OBJECTS.search(route) is not None
 
 
 def parse(method: str, route: str, query: bytes, headers: Mapping[str, str], body: bytes) -> Request:

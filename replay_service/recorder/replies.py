@@ -1,7 +1,6 @@
 """Reads along with one reply of the upstream, and makes a turn of it."""
 
 import base64
-import re
 from collections.abc import Callable
 from itertools import chain, pairwise
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from replay_service import jsontext
 from replay_service.dialects import wire as stored
 from replay_service.dialects.base import Dialect, InvalidRequest, Json
 from replay_service.dialects.sse import SentEvent
@@ -17,13 +15,7 @@ from replay_service.recorder.stream import StreamLog, condensed
 from replay_service.trajectory import OTHER_API, EventRun, Opaque, Timing, Turn, Wire
 
 UNREADABLE = (InvalidRequest, ValueError, LookupError, TypeError, AttributeError, RecursionError)
-_CURABLE_STATUSES = {401, 402, 403, 407, 408, 409, 425, 429, 499}  # by a retry, a key or a payment
-_ABOUT_THE_ACCOUNT = re.compile(r"api.?key|credit balance|billing|quota", re.IGNORECASE)
-_ABOUT_THE_PROMPT = re.compile(
-    r"context.(?:length|window|size)|prompt is too long|flagged|content.(?:filter|policy)|tool_use_failed",
-    re.IGNORECASE,
-)
-_ABOUT_THE_REQUEST = re.compile(rf"{_ABOUT_THE_PROMPT.pattern}|invalid.(?:request|prompt|argument)", re.IGNORECASE)
+_KEY_REFUSED = (401, 403)  # about who asked, and not about what was asked
 _decode = msgspec.json.Decoder().decode
 
 
@@ -64,7 +56,8 @@ class ReplyReader:
     def is_whole(self) -> bool:
         """Whether the reply is finished, though closing events may be still to come."""
         try:
-            return bool(self._stream and (runs := self._stream.so_far()[0]) and self._assemble(runs))
+            stream = self._stream
+            return bool(stream and (runs := stream.so_far()[0]) and (stream.has_ended or self._assemble(runs)))
         except UNREADABLE:
             return False
 
@@ -73,8 +66,8 @@ class ReplyReader:
         if self._room < 0:
             raise NoTurn("its reply is larger than four times --max-body-bytes")
         content = b"".join(self._chunks)
-        if self._status >= 300 and not self._is_lasting_error(content):
-            raise NoTurn(f"the upstream answered {self._status}, which a retry may cure", is_upstream_error=True)
+        if 300 <= self._status < 400 or self._status in _KEY_REFUSED:
+            raise NoTurn(f"the upstream answered {self._status}", is_upstream_error=True)
         if self._stream is None and self._status == 200 and content.lstrip().startswith((b"data:", b"event:")):
             self._stream = StreamLog(self._dialect)  # a stream under the wrong content type
             self._stream.feed(content, self._now())
@@ -83,13 +76,6 @@ class ReplyReader:
         runs, arrivals = self._stream.so_far() if self._stream else ([], [])
         turn = self._of_stream(runs) if runs else self._of_body(content)
         return replace(turn, timing=self._timing(turn, runs, arrivals))
-
-    def _is_lasting_error(self, content: bytes) -> bool:
-        message = content.decode(errors="replace")
-        if self._status in (400, 403, 413) and _ABOUT_THE_PROMPT.search(message):
-            return True
-        is_curable = self._status in _CURABLE_STATUSES or _ABOUT_THE_ACCOUNT.search(message)
-        return 400 <= self._status < 500 and not is_curable
 
     def _assemble(self, runs: list[EventRun]) -> Json | None:
         return self._dialect.assemble(list(condensed(runs, self._dialect.deltas))) if self._dialect else {}
@@ -100,10 +86,10 @@ class ReplyReader:
             body = self.assembled = self._assemble(runs)
         except UNREADABLE:
             body = {}
-        if body is None:
+        if body is None and not wire.is_error:
             raise NoTurn("its stream ended before the reply did")
         has_broken_json = any(SentEvent(run.data).fields is None and str(run.data).startswith("{") for run in runs)
-        return self._viewed({} if has_broken_json else body, wire)  # a view would lack what that event held
+        return self._viewed({} if has_broken_json else body or {}, wire)  # a view would lack what that event held
 
     def _of_body(self, content: bytes) -> Turn:
         try:
@@ -131,16 +117,15 @@ class ReplyReader:
     def _viewed(self, body: Json, wire: Wire) -> Turn:
         """With our typed view of the reply, if there is one to be had."""
         try:
-            view = self._dialect.read_reply(body) if self._dialect and self._status == 200 else None
+            view = (
+                self._dialect.read_reply(body) if self._dialect and self._status == 200 and not wire.is_error else None
+            )
             view = view and msgspec.convert(msgspec.to_builtins(view), Turn)  # one wrong type would spoil the file
         except UNREADABLE:
             view = None
         if view:
             parts = tuple(part if isinstance(part, Opaque) else replace(part, native=None) for part in view.parts)
             return replace(view, parts=parts, native=None, wire=wire)
-        error = body.get("error") if self._dialect and self._status == 200 else None
-        if error and not _ABOUT_THE_REQUEST.search(jsontext.arguments_text(error)):
-            raise NoTurn("the upstream reported an error, which a retry may cure", is_upstream_error=True)
         return Turn((), wire=wire, unread=True)
 
     def _timing(self, turn: Turn, runs: list[EventRun], arrivals: list[float]) -> Timing:

@@ -1,4 +1,7 @@
-"""Keeps a stream's events as they come, in the compact form of the file. Most cost one short parse and no more."""
+"""Keeps a stream's events as they come, in the compact form of the file. Most cost one short parse and no more.
+
+Parsing each event whole takes about ten times the CPU, which at 200 paced streams is up to half of the recorder's core.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +11,7 @@ from replay_service.dialects.cutting import at
 from replay_service.dialects.sse import EventReader, SentEvent
 from replay_service.dialects.wire import Runs, events_of_run, replaced
 from replay_service.recorder.template import EventTemplate
-from replay_service.trajectory import EventRun, JsonPath
+from replay_service.trajectory import EventRun, JsonPath, reports_error
 
 _SHORTEST_TEMPLATED = 2  # events in a run. It takes two to tell where they differ
 _MOST_PUT_OFF = 64  # chunks
@@ -29,7 +32,7 @@ class StreamLog:
     )
 
     def __init__(self, dialect: Dialect | None) -> None:
-        self.has_ended = False  # the closing event has come
+        self.has_ended = False  # the closing event or an error has come
         self._dialect = dialect
         self._runs = Runs()
         self._arrivals: list[float] = []
@@ -77,7 +80,8 @@ class StreamLog:
         for event in events:
             self._runs.add(event)
             self._arrivals.append(arrival)
-            self.has_ended = self.has_ended or bool(self._dialect and self._dialect.is_last(event))
+            if self._dialect and (self._dialect.is_last(event) or reports_error(*event)):
+                self.has_ended = True
         is_within_event, paths = self._reader.is_within_event, self._runs.paths
         if events and paths is not self._templated_paths:
             self._template = None

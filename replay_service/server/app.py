@@ -1,4 +1,4 @@
-"""The FastAPI app: a route for each API and each page of our own."""
+"""The FastAPI app. Its routes are our own pages, and every other request is a call for `CallHandler`."""
 
 import os
 import re
@@ -11,21 +11,21 @@ from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import PlainTextResponse, Response
-from fastapi.routing import APIRoute
+from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from replay_service import jsontext
 from replay_service.dialects import DIALECTS
 from replay_service.errors import UserError
 from replay_service.pacing.scheduler import LoopClock
+from replay_service.server.access import Access
+from replay_service.server.address import address_of
 from replay_service.server.calls import CallHandler
-from replay_service.server.credentials import RequireKey
 from replay_service.server.metrics import CONTENT_TYPE
 from replay_service.server.service import Service, Worker
 from replay_service.server.viewer.routes import add_viewer
 from replay_service.settings import Settings, demo_path, flag_of
 
-_OPEN_PATHS = ("/healthz", "/readyz", "/metrics")
 _OPTIONS_OF_THE_PROCESS = ("host", "port", "workers", "log_format", "shutdown_grace")
 _DESCRIPTION = (
     "Serves an agent's recorded model turns back to it. Each model API also answers without `/v1`, and under the "
@@ -36,13 +36,10 @@ _PIN_HEADERS = {
     "X-Replay-Instance": "Names the task, whatever the prompt says.",
     "X-Replay-Attempt": "Picks one of the task's recordings, counted from 0.",
 }
-_JSON_OBJECT = {"application/json": {"schema": {"type": "object"}}}
-_CALL_SCHEMA: dict[str, Any] = {
-    "parameters": [
-        {"name": name, "in": "header", "description": description, "schema": {"type": "string"}}
-        for name, description in _PIN_HEADERS.items()
-    ],
-    "requestBody": {"required": True, "description": "As the vendor's API defines it.", "content": _JSON_OBJECT},
+_CALL_BODY = {
+    "required": True,
+    "description": "As the vendor's API defines it.",
+    "content": {"application/json": {"schema": {"type": "object"}}},
 }
 
 
@@ -57,9 +54,9 @@ def standalone_app(paths: Iterable[str | os.PathLike[str]], options: Mapping[str
     return app
 
 
-def app_of(worker: Worker, direct: bool = False) -> FastAPI:
+def app_of(worker: Worker, direct: bool = False, listening_on: str | None = None) -> FastAPI:
     """`direct`: replies will go round the middleware, so FastAPI's own telemetry would not see them."""
-    app = FastAPI(
+    app = _DescribedApp(
         title="replay-service",
         version=version("replay-service"),
         description=_DESCRIPTION,
@@ -68,58 +65,56 @@ def app_of(worker: Worker, direct: bool = False) -> FastAPI:
         lifespan=lambda _: worker.running(),
         telemetry={"tracing": False, "metrics": False, "logs": False} if direct else None,
     )
-    handler = CallHandler(worker)
-    _add_apis(app, handler)
     add_viewer(app, worker.service)
     _add_service_routes(app, worker)
-    if key := worker.service.settings.api_key:
-        app.add_middleware(RequireKey, key=key, open_paths=_OPEN_PATHS, refuse=handler.refuse_key)
+    access = Access(worker.service.settings, listening_on)
+    app.add_middleware(_Dispatch, routes=app.routes, access=access, calls=CallHandler(worker))
     return app
 
 
-class _Deferred(Response):
-    """Hands the request to an ASGI app, which decides on status and headers itself."""
+class _Dispatch:
+    """ASGI middleware that every request passes. Calls skip FastAPI's router, which costs as much as matching."""
 
-    def __init__(self, answer: ASGIApp) -> None:
-        super().__init__()
-        self._answer = answer
+    def __init__(self, app: ASGIApp, routes: list[BaseRoute], access: Access, calls: CallHandler) -> None:
+        self._pages, self._routes, self._access, self._calls = app, routes, access, calls
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._answer(scope, receive, send)
+        if scope["type"] == "lifespan":
+            await self._pages(scope, receive, send)
+            return
+        is_page = not address_of(scope).dialect and any(route.matches(scope)[0] is Match.FULL for route in self._routes)
+        if refusal := self._access.refusal(scope, is_page):
+            await self._calls.refuse(refusal, scope, receive, send)
+        else:
+            await (self._pages if is_page else self._calls)(scope, receive, send)
 
 
-def _add_apis(app: FastAPI, handler: CallHandler) -> None:
-    routes: list[APIRoute] = []
+class _DescribedApp(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """With the model APIs, which are no routes of FastAPI's."""
+        paths = {}
+        for dialect in DIALECTS:
+            for path in (dialect.path, *dialect.other_paths):
+                paths[path] = _operation("post", path, dialect.title)
+            if counter := dialect.counter:
+                paths[counter.path] = _operation("post", counter.path, f"{dialect.title}: count tokens")
+        for path, summary in (("/v1/models", "The recorded models"), ("/v1/models/{model}", "One model, of any name")):
+            paths[path] = _operation("get", path, summary)
+        schema = super().openapi()
+        return {**schema, "paths": paths | schema["paths"]}
 
-    async def endpoint() -> Response:
-        return _Deferred(handler)
 
-    async def wrong_method(*_: object) -> Response:
-        return _Deferred(handler)
-
-    def add(method: str, path: str, name: str, summary: str) -> None:
-        schema = dict(_CALL_SCHEMA) if method == "POST" else {"parameters": []}
-        in_path = [{"name": name, "in": "path", "required": True} for name in re.findall(r"{(\w+)}", path)]
-        schema["parameters"] = [*({**p, "schema": {"type": "string"}} for p in in_path), *schema["parameters"]]
-        app.add_api_route(
-            path, endpoint, methods=[method], name=name, summary=summary, tags=["model"], openapi_extra=schema
-        )
-        route = app.routes.pop()
-        assert isinstance(route, APIRoute)
-        route.app = handler  # there are no parameters to resolve, and that would cost as much as matching
-        routes.append(route)
-
-    for dialect in DIALECTS:
-        for path in (dialect.path, *dialect.other_paths):
-            add("POST", path, dialect.name, dialect.title)
-        if dialect.counter:
-            add("POST", dialect.counter.path, f"{dialect.name}_tokens", f"{dialect.title}: count tokens")
-    add("GET", "/v1/models", "models", "The recorded models")
-    add("GET", "/v1/models/{model}", "model", "One model, of any name")
-    app.routes[:0] = routes  # they are tried in order
-    # The same routes under their prefixes, and whatever else the proxy relays.
-    app.router.default = handler
-    app.add_exception_handler(405, wrong_method)
+def _operation(method: str, path: str, summary: str) -> dict[str, Any]:
+    parameters = [{"name": name, "in": "path", "required": True} for name in re.findall(r"{(\w+)}", path)]
+    if method == "post":
+        parameters += [{"name": name, "in": "header", "description": text} for name, text in _PIN_HEADERS.items()]
+    operation = {
+        "summary": summary,
+        "tags": ["model"],
+        "parameters": [{**parameter, "schema": {"type": "string"}} for parameter in parameters],
+        "responses": {"200": {"description": "As the vendor's API defines it."}},
+    }
+    return {method: {**operation, "requestBody": _CALL_BODY} if method == "post" else operation}
 
 
 def _add_service_routes(app: FastAPI, worker: Worker) -> None:
@@ -142,6 +137,7 @@ def _add_service_routes(app: FastAPI, worker: Worker) -> None:
         return PlainTextResponse("draining\n", 503) if worker.draining else PlainTextResponse("ready\n")
 
     @app.get("/metrics", summary="Prometheus metrics", tags=["service"], response_class=PlainTextResponse)
+    @app.head("/metrics", include_in_schema=False)
     async def metrics() -> Response:
         return Response(service.metrics.exposition(), media_type=CONTENT_TYPE)
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import zstandard
 from starlette.types import Receive
@@ -11,7 +12,10 @@ from replay_service.dialects.base import InvalidRequest
 from replay_service.server.limits import Limits
 from replay_service.server.transport import Transport
 
-_INFLATE_STEP = 1 << 20
+_INFLATE_STEP = 512  # compressed bytes, which inflate to 16 MiB at most
+_WORK_BETWEEN_PAUSES = 1 << 20  # in inflated bytes
+_WORK_OF_A_STEP = 4 << 10  # even if it gives nothing, as an empty frame does
+_LEAST_PROGRESS_BYTES = 4 << 10  # of a large upload, or a trickle would keep its share for ever
 _NEVER_REFUSED_BYTES = 64 << 10  # so that a few huge uploads do not shut every other call out
 
 
@@ -22,14 +26,14 @@ class ClientGone(Exception):
 class Share:
     """One request's part of the bytes in flight."""
 
-    __slots__ = ("_limits", "size")
+    __slots__ = ("limits", "size")
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self.size = limits, 0
+        self.limits, self.size = limits, 0
 
     def check_room(self, more: int) -> None:
-        most = self._limits.most_in_flight
-        if self.size + more > _NEVER_REFUSED_BYTES and self._limits.bytes_in_flight + more > most:
+        most = self.limits.most_in_flight
+        if self.size + more > _NEVER_REFUSED_BYTES and self.limits.bytes_in_flight + more > most:
             self.release()  # at once, or all uploads under way would be refused together
             message = f"the request bodies in flight pass {most} bytes, the limit that --max-in-flight-bytes sets"
             raise InvalidRequest(message, 503)
@@ -37,10 +41,10 @@ class Share:
     def grow(self, more: int) -> None:
         self.check_room(more)
         self.size += more
-        self._limits.bytes_in_flight += more
+        self.limits.bytes_in_flight += more
 
     def release(self) -> None:
-        self._limits.bytes_in_flight -= self.size
+        self.limits.bytes_in_flight -= self.size
         self.size = 0
 
 
@@ -58,73 +62,74 @@ async def read_body(
             raise _too_large(limit)
         return whole
     share.check_room(declared)
-    inflater = None if encoding in ("identity", "zstd") else _Inflater(limit, share)
-    chunks, size, more = [], 0, True
+    inflater = None if encoding == "identity" else _Inflater(encoding, limit, share)
+    chunks: list[bytes] = []
+    size, more = 0, True
+    loop, counted = asyncio.get_running_loop(), 0
+    deadline = loop.time() + share.limits.stall_seconds
     while more:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientGone
-        chunk, more = message.get("body", b""), message.get("more_body", False)
-        size += len(chunk)
-        if size > limit:
+        chunk, more = await _next_chunk(receive, deadline)
+        if (size := size + len(chunk)) > limit:
             raise _too_large(limit)
-        if not inflater:
+        if inflater:
+            chunks += await inflater.feed(chunk, more)
+        else:
             share.grow(len(chunk))
-        chunks.append(await inflater.feed(chunk, more) if inflater else chunk)
-    body = b"".join(chunks)
-    del chunks
-    return await _from_zstd(body, limit, share) if encoding == "zstd" else body
+            chunks.append(chunk)
+        if share.size <= _NEVER_REFUSED_BYTES or size - counted >= _LEAST_PROGRESS_BYTES:
+            deadline, counted = loop.time() + share.limits.stall_seconds, size
+    return b"".join(chunks)
+
+
+async def _next_chunk(receive: Receive, deadline: float) -> tuple[bytes, bool]:
+    """And whether more is to come."""
+    try:
+        async with asyncio.timeout_at(deadline):
+            message = await receive()
+    except TimeoutError:
+        raise InvalidRequest("the body stopped arriving for as long as --send-timeout allows", 408) from None
+    if message["type"] != "http.request":
+        raise ClientGone
+    return message.get("body", b""), message.get("more_body", False)
 
 
 def _too_large(limit: int) -> InvalidRequest:
     return InvalidRequest(f"the body is larger than {limit} bytes, the limit that --max-body-bytes sets", 413)
 
 
-async def _from_zstd(data: bytes, limit: int, share: Share) -> bytes:
-    share.release()  # it counts as inflated from here on
-    try:
-        with zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True) as reader:
-            pieces, size = [], 0
-            while size <= limit and (piece := reader.read(_INFLATE_STEP)):
-                pieces.append(piece)
-                if (size := size + len(piece)) <= limit:
-                    share.grow(len(piece))
-                if len(piece) == _INFLATE_STEP:
-                    await asyncio.sleep(0)  # other streams' tokens are due meanwhile
-    except zstandard.ZstdError as error:
-        raise InvalidRequest(f"the body cannot be inflated: {error}") from None
-    if size > limit:
-        raise _too_large(limit)
-    while data:  # the reader does not tell if a frame is cut short. The size is known to be within the limit by now
-        frame = zstandard.ZstdDecompressor().decompressobj()
-        frame.decompress(data)
-        if not frame.eof:
-            raise InvalidRequest("the compressed body ends early")
-        data = frame.unused_data
-    return b"".join(pieces)
-
-
 class _Inflater:
-    def __init__(self, limit: int, share: Share) -> None:
-        self._limit, self._share = limit, share
-        self._size = 0
-        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    """Both zstd and gzip allow one frame after another."""
 
-    async def feed(self, data: bytes, more: bool) -> bytes:
-        pieces = []
-        while data:
-            if self._stream.eof:  # gzip allows one member after another
-                self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    def __init__(self, encoding: str, limit: int, share: Share) -> None:
+        self._limit, self._share = limit, share
+        self._new_frame: Callable[[], Any] = (
+            zstandard.ZstdDecompressor().decompressobj
+            if encoding == "zstd"
+            else lambda: zlib.decompressobj(zlib.MAX_WBITS | 32)
+        )
+        self._frame = self._new_frame()
+        self._work = 0
+
+    async def feed(self, data: bytes, more: bool) -> list[bytes]:
+        pieces, position = [], 0
+        while position < len(data):
+            if self._frame.eof:
+                self._frame = self._new_frame()
+            step = data[position : position + _INFLATE_STEP]
             try:
-                pieces.append(self._stream.decompress(data, _INFLATE_STEP))
-            except zlib.error as error:
+                piece = self._frame.decompress(step)
+            except (zlib.error, zstandard.ZstdError) as error:
                 raise InvalidRequest(f"the body cannot be inflated: {error}") from None
-            self._size += len(pieces[-1])
-            if self._size > self._limit:
-                raise _too_large(self._limit)
-            self._share.grow(len(pieces[-1]))
-            if data := self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail:
+            position += len(step) - len(self._frame.unused_data)
+            if piece:
+                if self._share.size + len(piece) > self._limit:
+                    raise _too_large(self._limit)
+                self._share.grow(len(piece))
+                pieces.append(piece)
+            self._work += _WORK_OF_A_STEP + len(piece)
+            if self._work >= _WORK_BETWEEN_PAUSES:
+                self._work = 0
                 await asyncio.sleep(0)  # other streams' tokens are due meanwhile
-        if not more and not self._stream.eof:
+        if not more and not self._frame.eof:
             raise InvalidRequest("the compressed body ends early")
-        return b"".join(pieces)
+        return pieces

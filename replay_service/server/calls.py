@@ -22,7 +22,14 @@ from replay_service.server.transport import SCOPE_KEY, AsgiTransport
 if TYPE_CHECKING:
     from replay_service.server.proxy import Proxy
 
-_INVALID_CODES = {401: "invalid_api_key", 413: "request_too_large", 415: "unsupported_encoding", 503: "overloaded"}
+_INVALID_CODES = {
+    401: "invalid_api_key",
+    403: "forbidden",
+    408: "request_timeout",
+    413: "request_too_large",
+    415: "unsupported_encoding",
+    503: "overloaded",
+}
 _FORWARDED = [(b"x-replay-outcome", b"forwarded")]
 _MODELS = re.compile(r"(?:/openai(?:/v1)?)?/models(?:/(.+))?")
 _USE_HTTP = 426, "websocket_unsupported", "use HTTP"
@@ -38,20 +45,19 @@ class CallHandler:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._exchange(self._answer, scope, receive, send)
 
-    async def refuse_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = InvalidRequest("the API key is missing or wrong: send it as Bearer or as x-api-key", 401)
+    async def refuse(self, error: InvalidRequest, scope: Scope, receive: Receive, send: Send) -> None:
         await self._exchange(lambda exchange: self._refuse(exchange, error), scope, receive, send)
 
     async def _exchange(
         self, answer: Callable[[Exchange], Awaitable[None]], scope: Scope, receive: Receive, send: Send
     ) -> None:
         if transport := scope.pop(SCOPE_KEY, None):  # left in, it would be a reference cycle
-            await answer(Exchange(scope, receive, transport, self._worker.limits))
+            await answer(Exchange(scope, receive, transport, self._worker.limits, self._service.metrics))
         elif scope["type"] == "websocket":
             await _decline(WebSocket(scope, receive, send))
         else:
             with AsgiTransport(scope, receive, send, self._service.settings.send_timeout) as transport:
-                await answer(Exchange(scope, receive, transport, self._worker.limits))
+                await answer(Exchange(scope, receive, transport, self._worker.limits, self._service.metrics))
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
@@ -72,6 +78,8 @@ class CallHandler:
         if exchange.is_model_call:
             self._service.metrics.count("requests", exchange.dialect.name, "invalid")
         headers = [(b"retry-after", b"1") if error.status == 503 else NO_RETRY]
+        if error.status == 408:
+            headers = [(b"connection", b"close")]
         if error.status in (413, 503):
             self._worker.limits.note_refusal("body" if error.status == 413 else "bodies_in_flight", str(error))
         if error.status == 401:  # a browser then asks for the key, as the password
@@ -86,7 +94,7 @@ class CallHandler:
             await self._relay(exchange, self._worker.proxy)
         elif address.dialect:
             await exchange.fail(405, "method_not_allowed", "use POST", [NO_RETRY, (b"allow", b"POST")])
-        elif replayer and not other_routes.is_telemetry(address.route):
+        elif replayer and not exchange.is_telemetry:
             await self._replay_other(exchange, replayer)
         else:
             await _refuse_route(exchange)
@@ -134,9 +142,8 @@ def _model(name: str) -> dict[str, object]:
 
 def _is_other_call(exchange: Exchange) -> bool:
     """Whether it is a call on a route that we do not know, and that only a recording or the upstream can answer."""
-    return (
-        other_routes.needs_recording(exchange.scope["method"], exchange.address.route) and not exchange.address.counting
-    )
+    is_needed = other_routes.needs_recording(exchange.scope["method"], exchange.address.route)
+    return is_needed and not exchange.is_telemetry and not exchange.address.counting
 
 
 async def _refuse_route(exchange: Exchange) -> None:

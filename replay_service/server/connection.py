@@ -1,6 +1,6 @@
-"""uvicorn's connection, with a limit on headers and with replies for three clients that it would fail.
+"""uvicorn's connection, with a limit on headers and with replies for two clients that it would fail.
 
-They are one that offers an upgrade to HTTP/2, one that speaks HTTP/1.0, and one that closes its sending half.
+They are one that offers an upgrade to HTTP/2, and one that speaks HTTP/1.0.
 """
 
 import asyncio
@@ -17,9 +17,6 @@ from replay_service.server.limits import Limits
 HEAD_BYTES = 64 << 10
 # A client that is still sending would miss our early answer if we closed at once.
 LINGER_SECONDS = 5.0
-# A client half-closes as soon as its request is out. One that closes later has hung up.
-_HALF_CLOSE_SECONDS = 1.0
-_PROBE_SECONDS = 0.05
 _CHUNKED = b"transfer-encoding: chunked\r\n"
 
 FITS_UVICORN = all(hasattr(HttpToolsProtocol, name) for name in ("_unset_keepalive_if_required", "send_400_response"))
@@ -34,8 +31,6 @@ class TolerantConnection(HttpToolsProtocol):
     _head_bytes = 0  # of the reads since the last request ended, so at least as many as the head has
     _is_refused = False
     _head_to_repeat = b""
-    _request_ended = 0.0
-    _is_half_closed = False
 
     def __init__(self, limits: Limits, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -80,36 +75,8 @@ class TolerantConnection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if not self._head_to_repeat:
-            self._in_head, self._head_bytes, self._request_ended = True, 0, self.loop.time()
+            self._in_head, self._head_bytes = True, 0
             super().on_message_complete()
-
-    def eof_received(self) -> bool:  # type: ignore[override]
-        """Whether to stay open."""
-        if self.cycle is None or self.cycle.response_complete or self.cycle.more_body:
-            return False
-        if not self._is_half_closed and self.loop.time() - self._request_ended < _HALF_CLOSE_SECONDS:
-            self._is_half_closed, self.cycle.keep_alive = True, False
-            self.loop.call_later(_PROBE_SECONDS, self._probe)
-        return self._is_half_closed
-
-    def _probe(self) -> None:
-        """A hang-up looks like a half-close until we write. So send the reply's next byte early, where it is known."""
-        transport, cycle = self.transport, self.cycle
-        if transport.is_closing():
-            return
-        if not self.pipeline and not cycle.response_started:
-            self.transport = cycle.transport = cast(asyncio.Transport, _Begun(transport))
-        elif not self.pipeline and cycle.scope["http_version"] == "1.1" and cycle.chunked_encoding is not False:
-            transport.write(b"0")  # a leading zero of the next chunk's size
-        self._close_if_reset(_PROBE_SECONDS)
-
-    def _close_if_reset(self, pause: float) -> None:
-        if self.transport.is_closing():
-            return
-        if self.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            self.transport.abort()
-        else:
-            self.loop.call_later(pause, self._close_if_reset, min(2 * pause, 1.0))
 
     def _refuse_head(self) -> None:
         message = f"the URL and headers are larger than {HEAD_BYTES} bytes"
@@ -127,33 +94,15 @@ class TolerantConnection(HttpToolsProtocol):
             self.cycle.keep_alive = False
 
 
-class _Rewriting:
-    """A transport that changes what is written."""
+class _Unchunked:
+    """A transport for HTTP/1.0, where a stream ends with its connection. Each write holds a head, or whole chunks."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
+        self._is_streaming = self._has_head = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
-
-
-class _Begun(_Rewriting):
-    """Sends the first letter of "HTTP" at once."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        super().__init__(transport)
-        transport.write(b"H")
-        self._sent = 1
-
-    def write(self, data: bytes) -> None:
-        self._transport.write(data[self._sent :])
-        self._sent = 0
-
-
-class _Unchunked(_Rewriting):
-    """HTTP/1.0 has no chunks: a stream ends with its connection. Each write holds a head, or whole chunks."""
-
-    _is_streaming = _has_head = False
 
     def write(self, data: bytes) -> None:
         if not self._has_head:

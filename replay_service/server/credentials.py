@@ -1,12 +1,11 @@
-"""Checks our own API key."""
+"""Where a request carries an API key."""
 
 import base64
 import binascii
 import hmac
-from collections.abc import Collection
 from urllib.parse import parse_qsl
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from replay_service.dialects import DIALECTS
 
@@ -28,22 +27,9 @@ def carries(name: bytes, value: bytes, key: str) -> bool:
     return name in KEY_HEADERS and hmac.compare_digest(value.strip(), key.encode())
 
 
-class RequireKey:
-    """ASGI middleware."""
-
-    def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str], refuse: ASGIApp) -> None:
-        self._app, self._key, self._open_paths, self._refuse = app, key, open_paths, refuse
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._app if scope["type"] == "lifespan" or self._admits(scope) else self._refuse)(scope, receive, send)
-
-    def _admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths:
-            return True
-        in_query = parse_qsl(scope["query_string"].decode("latin-1"))
-        if any(
-            name in KEY_PARAMETERS and hmac.compare_digest(value.encode(), self._key.encode())
-            for name, value in in_query
-        ):
-            return True
-        return any(carries(name, value, self._key) for name, value in scope["headers"] if name in KEY_HEADERS)
+def presents(scope: Scope, key: str) -> bool:
+    """In a header or in the query."""
+    return any(carries(name, value, key) for name, value in scope["headers"] if name in KEY_HEADERS) or any(
+        name in KEY_PARAMETERS and hmac.compare_digest(value.encode(), key.encode())
+        for name, value in parse_qsl(scope["query_string"].decode("latin-1"))
+    )

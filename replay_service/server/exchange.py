@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote_to_bytes
 from msgspec.structs import replace
 from starlette.types import Receive, Scope
 
+from replay_service.agents import ANY_AGENT
 from replay_service.dialects import DIALECTS
 from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest
 from replay_service.matching.outcome import Pin
@@ -14,6 +15,7 @@ from replay_service.recorder.calls import ObservedRequest
 from replay_service.server.address import address_of
 from replay_service.server.body import Share, read_body
 from replay_service.server.limits import Limits
+from replay_service.server.metrics import Metrics
 from replay_service.server.transport import Headers, Transport
 from replay_service.trajectory import OTHER_API
 
@@ -30,10 +32,10 @@ def header_value(text: str) -> bytes:
 
 
 class Exchange:
-    __slots__ = ("_receive", "address", "headers", "instance", "scope", "share", "transport")
+    __slots__ = ("_receive", "address", "headers", "instance", "metrics", "scope", "share", "transport")
 
-    def __init__(self, scope: Scope, receive: Receive, transport: Transport, limits: Limits) -> None:
-        self.share = Share(limits)
+    def __init__(self, scope: Scope, receive: Receive, transport: Transport, limits: Limits, metrics: Metrics) -> None:
+        self.share, self.metrics = Share(limits), metrics
         self.scope, self._receive, self.transport = scope, receive, transport
         self.address = address_of(scope)
         self.instance: str | None = None  # the id of the recording that it matched, under which it is recorded
@@ -42,6 +44,11 @@ class Exchange:
     @property
     def is_model_call(self) -> bool:
         return self.address.dialect is not None and self.scope.get("method") == "POST"
+
+    @property
+    def is_telemetry(self) -> bool:
+        routes = () if self.address.dialect else ANY_AGENT.telemetry_routes
+        return any(re.fullmatch(route, self.address.route) for route in routes)
 
     @property
     def api(self) -> str:

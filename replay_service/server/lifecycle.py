@@ -97,7 +97,7 @@ class WorkerServer(uvicorn.Server):
     async def _work(self, listener: socket.socket) -> None:
         with ExitStack() as cleanup:
             self._worker = Worker.start(self._service, self._clock, cleanup)
-            self.config.app = app_of(self._worker, self._direct)
+            self.config.app = app_of(self._worker, self._direct, listener.getsockname()[0])
             self.config.http = _connection_factory(self._direct, self._worker.limits)
             async with self._worker.running():
                 await self.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_PASS - 1))])

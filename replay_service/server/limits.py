@@ -19,6 +19,7 @@ class Limits:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self.bytes_in_flight = 0
         self.most_in_flight = max(settings.max_in_flight_bytes, settings.max_body_bytes)  # a lone body always fits
+        self.stall_seconds = settings.send_timeout
         self._metrics = metrics
         self._last_logged: dict[Limit, float] = {}
         self._is_out_of_files = False

@@ -6,19 +6,20 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
+from aiohttp import StreamReader
+
 from replay_service.dialects import other_routes
 from replay_service.pacing.scheduler import Clock
 from replay_service.recorder.calls import ObservedRequest, Recorder, RecordingFailed
 from replay_service.recorder.replies import NoTurn, ReplyReader
 from replay_service.server.exchange import Exchange
+from replay_service.server.metrics import Metrics
 from replay_service.server.transport import Headers, Write
-from replay_service.server.upstream import HOP_BY_HOP, Upstream
-from replay_service.server.upstream_connection import Response, UpstreamFailed, next_chunk
+from replay_service.server.upstream import READ_ERRORS, Upstream, UpstreamFailed, headers_of
 from replay_service.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_SET_BY_US = HOP_BY_HOP | {b"date"}
 _CLOSING_EVENTS_SECONDS = 10.0  # waited for the usage of a finished reply whose client has left
 _TRAILING_EVENTS_SECONDS = 0.25  # for which a closing event is held back, in case that others follow it
 _NOT_RECORDED = ("HEAD", "OPTIONS")
@@ -28,10 +29,15 @@ class _Tap:
     """Reads along with one reply, and has it recorded or reported, once."""
 
     def __init__(
-        self, recorder: Recorder, observed: ObservedRequest, reader: ReplyReader, one_at_a_time: asyncio.Lock
+        self,
+        recorder: Recorder,
+        metrics: Metrics,
+        observed: ObservedRequest,
+        reader: ReplyReader,
+        one_at_a_time: asyncio.Lock,
     ) -> None:
         self._recorder, self._observed, self.reader = recorder, observed, reader
-        self._one_at_a_time = one_at_a_time
+        self._metrics, self._one_at_a_time = metrics, one_at_a_time
         self.is_over = False
 
     async def finish(self) -> None:
@@ -59,6 +65,8 @@ class _Tap:
             self._give_up(reason)
             return
         self.is_over = True
+        if turn.is_error:
+            self._metrics.count("upstream_errors")
         yield
         yield from self._recorder.adding(self._observed, turn, self.reader.assembled)
 
@@ -109,7 +117,9 @@ class Proxy:
             if tap:
                 tap.salvage(NoTurn("the upstream failed", is_upstream_error=not transport.response_started))
             advice = (
-                "Check --upstream-proxy" if self._settings.upstream_proxy else "Behind a proxy, give --upstream-proxy"
+                "Check --upstream-proxy"
+                if self._settings.upstream_proxy
+                else "Behind a proxy, set HTTPS_PROXY or --upstream-proxy"
             )
             await _break_off(exchange, 502, "upstream_failed", f"the upstream failed: {cause}. {advice}")
         else:
@@ -117,87 +127,61 @@ class Proxy:
         return False
 
     def _tap(self, exchange: Exchange, body: bytes) -> _Tap | None:
-        is_call = exchange.scope["method"] not in _NOT_RECORDED and not other_routes.is_telemetry(
-            exchange.address.route
-        )
-        if self._recorder is None or not (is_call or exchange.is_model_call):
+        if self._recorder is None or exchange.scope["method"] in _NOT_RECORDED or exchange.is_telemetry:
             return None
         observed = exchange.observed(body)
         reader = ReplyReader(observed.dialect, self._clock.now, time.time(), 4 * self._settings.max_body_bytes)
         loop, recording = asyncio.get_running_loop(), self._recording
         if recording is None or recording[0] is not loop:
             recording = self._recording = loop, asyncio.Lock()
-        return _Tap(self._recorder, observed, reader, recording[1])
+        return _Tap(self._recorder, exchange.metrics, observed, reader, recording[1])
 
     async def _relay(self, exchange: Exchange, body: bytes, own_headers: Headers, tap: _Tap | None) -> None:
         async with self.upstream.send(exchange, body) as response:
-            headers = [(n, v) for n, v in response.headers if n not in _SET_BY_US and not n.startswith(b"x-replay-")]
-            headers += own_headers
-            status, content_type = response.status, response.header(b"content-type")
-            if status == 404 and exchange.scope["method"] == "GET":
+            headers, content = [*headers_of(response), *own_headers], response.content
+            method, content_type = exchange.scope["method"], response.headers.get("content-type", "")
+            status = response.status if 200 <= response.status <= 599 else 502  # HTTP has no others
+            if status == 404 and method == "GET" and not other_routes.needs_recording(method, exchange.address.route):
                 tap = None  # an agent's probe, or a browser's: `serve` answers it in the same way
             if tap:
                 tap.reader.start(status, content_type)
-            first = b"" if "event-stream" in content_type else await next_chunk(response.read)
+            first = content.read_nowait() if "event-stream" in content_type else await content.readany()
             # A stream, or white space that keeps the connection alive, is passed on as it comes.
             is_one_document = first.lstrip().startswith(b"{") and content_type.startswith("application/json")
-            if is_one_document or status in (204, 304) or exchange.scope["method"] == "HEAD":
-                chunks = [first]
-                await response.read(chunks.append)
-                whole = b"".join(chunks)
+            if is_one_document or status in (204, 304) or method == "HEAD":
+                whole = first + await content.read()
                 if tap:
                     tap.reader.feed(whole)
                     await tap.finish()
                 await exchange.transport.respond(status, headers, whole)
             else:
-                await exchange.transport.stream(status, headers, lambda write: _pass_on(first, response, tap, write))
+                await exchange.transport.stream(status, headers, lambda write: _pass_on(first, content, tap, write))
 
 
-async def _pass_on(first: bytes, response: Response, tap: _Tap | None, write: Write) -> None:
+async def _pass_on(first: bytes, content: StreamReader, tap: _Tap | None, write: Write) -> None:
     """The call is in the file before the client sees its end."""
-    if tap is None:
-        if first:
-            write(first)
-        await response.read(write)
-        return
-    feed, closing = tap.reader.feed, b""
-
-    def pass_until_closing(chunk: bytes) -> bool:
-        nonlocal closing
-        if has_ended := feed(chunk):
-            closing = chunk
+    chunk = first or await content.readany()
+    while chunk:
+        if tap and tap.reader.feed(chunk):
+            await _finish_with_trailing(chunk, content, tap, write)
+            tap = None
         else:
             write(chunk)
-        return has_ended
-
-    if not (first and pass_until_closing(first)):
-        await response.read(pass_until_closing)
-    if closing:
-        await _finish_with_trailing(closing, response, tap, write)
-    else:
+        chunk = await content.readany()
+    if tap:
         await tap.finish()
 
 
-async def _finish_with_trailing(closing: bytes, response: Response, tap: _Tap, write: Write) -> None:
+async def _finish_with_trailing(closing: bytes, content: StreamReader, tap: _Tap, write: Write) -> None:
     """Some gateways send `[DONE]` after an API's own closing event."""
-    held, is_held = [closing], True
-
-    def take(chunk: bytes) -> None:
-        if is_held:
-            tap.reader.feed(chunk)
-            held.append(chunk)
-        else:
-            write(chunk)
-
-    reading = asyncio.ensure_future(response.read(take))
-    try:
-        await asyncio.wait([reading], timeout=_TRAILING_EVENTS_SECONDS)
-        await tap.finish()
-        is_held = False
-        write(b"".join(held))
-        await reading
-    finally:
-        reading.cancel()
+    held = [closing]
+    with suppress(TimeoutError, *READ_ERRORS):  # the next read raises the upstream's failure again
+        async with asyncio.timeout(_TRAILING_EVENTS_SECONDS):
+            while chunk := await content.readany():
+                tap.reader.feed(chunk)
+                held.append(chunk)
+    await tap.finish()
+    write(b"".join(held))
 
 
 async def _break_off(exchange: Exchange, status: int, code: str, message: str) -> None:

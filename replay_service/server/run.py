@@ -17,6 +17,7 @@ from types import FrameType
 
 from replay_service.errors import UserError
 from replay_service.open_files import raise_open_file_limit
+from replay_service.server.access import check_listening
 from replay_service.server.lifecycle import BACKLOG, WorkerServer, uses_direct_transport
 from replay_service.server.service import Service
 from replay_service.settings import Settings
@@ -35,6 +36,8 @@ def run(settings: Settings, announce: Callable[[Service, str], None]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(bind(settings.host, settings.port))
+        host, port = listener.getsockname()[:2]
+        check_listening(settings, host)
         service = Service.load(settings, cleanup)
         direct = uses_direct_transport()
         _tune_interpreter(direct)
@@ -42,7 +45,6 @@ def run(settings: Settings, announce: Callable[[Service, str], None]) -> None:
             listener.listen(BACKLOG)
         except OSError as error:
             raise _cannot_listen(settings.host, settings.port, error) from None
-        host, port = listener.getsockname()[:2]
         address = ipaddress.ip_address(host)
         if not address.is_loopback and not settings.api_key:
             log.warning("listening on %s with no --api-key: whoever reaches this port can use the service", host)

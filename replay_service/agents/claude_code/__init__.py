@@ -20,6 +20,7 @@ PROFILE = Profile(
     better_log=stream.better_log,
     user_agents=("claude-cli/",),
     session_headers=("x-claude-code-session-id",),
+    telemetry_routes=(r"/api/event_logging/.+", r"/api/eval/sdk-\w+", "/api/claude_code/metrics"),
     injected_tags=(
         "system-reminder",
         "local-command-caveat",

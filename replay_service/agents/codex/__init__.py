@@ -39,6 +39,7 @@ PROFILE = Profile(
     readers=(log.READER,),
     user_agents=("codex",),
     session_headers=("session-id",),
+    telemetry_routes=(r".*/analytics-events/events",),
     injected_tags=INJECTED_TAGS,
     unwrappers=(_without_agents_file,),
     volatile_lines=("Chunk ID: ", "Wall time:? ", r"- `r\d+` = `"),  # the last is a folder of skills
