@@ -11,7 +11,7 @@ import httpx
 
 from replay_service.dialects import DIALECTS
 from replay_service.errors import UserError
-from replay_service.process.environment import pointing_at
+from replay_service.process.environment import overrides, pointing_at
 from replay_service.process.service import ServiceProcess, running_service
 from replay_service.recorder.takes import OPEN_TAKES, RecordMode, Take
 from replay_service.settings import OPTIONS, Settings, as_arguments, options_of
@@ -40,9 +40,11 @@ class Replay:
 
     @property
     def environment(self) -> dict[str, str]:
-        """The variables that point an agent here. While recording, they leave it its real keys."""
+        """The variables that point an agent here and at no real provider. While recording, it keeps its real keys."""
+        if not self._needs_real_keys:
+            return overrides(self.url, self.api_key)
         variables = pointing_at(self.url, self.api_key)
-        for vendor in [dialect.vendor for dialect in DIALECTS] if self._needs_real_keys else ():
+        for vendor in [dialect.vendor for dialect in DIALECTS]:
             names = *vendor.key_variables, *vendor.overriding_variables
             if real := {name: os.environ[name] for name in names if os.environ.get(name)}:
                 variables = {name: value for name, value in variables.items() if name not in names} | real

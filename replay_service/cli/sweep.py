@@ -6,24 +6,31 @@ import re
 import shlex
 import shutil
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from secrets import token_hex
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from replay_service.cli import reporting
 from replay_service.cli.options import with_options
-from replay_service.cli.printing import printable
+from replay_service.cli.printing import hide, printable
 from replay_service.cli.tables import print_report
 from replay_service.errors import UserError
-from replay_service.settings import OPTIONS, Settings, as_arguments
+from replay_service.secrets import Secrets
+from replay_service.settings import OPTIONS, Settings
+
+if TYPE_CHECKING:
+    from replay_service.experiments.sweep_folder import Sweep, SweepFolder
 
 _COMMAND = "replay_service.command"
 _INTERRUPTED = 130
 _HARBOR = "harbor"  # its profile, and its program
 _UPSTREAM = ("upstream", "upstream_api_key", "upstream_proxy")
-_KEPT_BY_NAME = ("task", "exclude_task", "task_pattern", "include_errored")  # a sweep's file has fields for these
+_TAKEN_BY_RESUME = ("resume", "redact", "pass_env", *_UPSTREAM)  # and what its file names as unsaved
 
 
 class TakesCommand(TyperCommand):
@@ -82,6 +89,14 @@ def sweep(
         float | None,
         _own("--timeout", "SECONDS", "Stop the agent, the verifier or the harness after this long.", min=0.001),
     ] = None,
+    pass_env: Annotated[
+        list[str] | None,
+        _own(
+            "--pass-env",
+            "NAME,...",
+            "Let the agent inherit this variable, even if it is a provider's key, address or switch. Repeatable.",
+        ),
+    ] = None,
     fail_on: reporting.FailOn = None,
     reachable_host: Annotated[
         str | None,
@@ -113,18 +128,20 @@ def sweep(
     """
     from replay_service.cli.progress import sweep_progress
     from replay_service.experiments.sweep import run as sweeps
-    from replay_service.experiments.sweep_folder import SweepFolder, SweepSettings
+    from replay_service.experiments.sweep_folder import Sweep, SweepFolder, listening_host
 
-    command = context.meta[_COMMAND]
-    folder, settings = resume or output, None
+    command, passed = context.meta[_COMMAND], _variable_names(pass_env)
     given = {name: context.params[name] for name in _UPSTREAM}
-    real_model = {name: value or os.environ.get(OPTIONS[name].variable) for name, value in given.items()}
+    real_model: dict[str, Any] = {
+        name: value or os.environ.get(OPTIONS[name].variable) or None for name, value in given.items()
+    }
+    hide(Secrets.of(Settings(**real_model, redact=tuple(options["redact"] or ()), keep_keys=options["keep_keys"])))
     if resume:
-        sources = {
-            name: context.get_parameter_source(name) for name in context.params if name not in ("resume", *_UPSTREAM)
-        }
-        if command or any(source and source.name == "COMMANDLINE" for source in sources.values()):
-            raise UserError("--resume takes no other option, path or command: the sweep's folder holds its settings")
+        folder = SweepFolder(resume)
+        planned = _resumed(context, folder)
+        again = {name: options[name] or () for name in ("redact", "ignore")}
+        again |= {"command": command, "verify": _words(verify) if verify is not None else ()}
+        run = partial(sweeps.resume, folder, restore=partial(_restored, again, real_model, passed))
     elif not (paths and output and (command or harbor)):
         lacking = "PATH" if not paths else "-o DIR" if not output else "`-- COMMAND`"
         raise UserError(f"{lacking} is missing: sweep PATH... --concurrency-sweep 1,5,25 -o DIR -- COMMAND...")
@@ -135,13 +152,15 @@ def sweep(
         _check(job, verify, timeout, reachable_host)
         options["on_end"] = options["on_end"] or "stop"
         options["on_repeat"] = options["on_repeat"] or ("next" if job else None)
-        served = Settings.of(**options, **real_model)
-        if any(given.values()) and not served.forwards:
+        if options["tokenizer"] and Path(options["tokenizer"]).exists():  # a resume may start in another directory
+            options["tokenizer"] = Path(options["tokenizer"]).resolve()
+        settings = Settings.of(**options, **real_model, host=host or listening_host(reachable_host), port=port)
+        if any(given.values()) and not settings.forwards:
             raise UserError("--upstream needs --live-from, --on-miss forward or --on-divergence forward")
-        if served.tokenizer and Path(served.tokenizer).exists():  # a resume may start in another directory
-            options["tokenizer"] = Path(served.tokenizer).resolve()
-        settings = SweepSettings(
-            paths=[str(path.absolute()) for path in paths],
+        folder = SweepFolder(output)
+        planned = Sweep(
+            id=token_hex(4),
+            settings=replace(settings, paths=tuple(path.absolute() for path in paths)),
             levels=_levels(levels),
             command=command,
             directory=str(Path.cwd()),
@@ -149,39 +168,50 @@ def sweep(
             job=job,
             harness=_HARBOR if harbor else None,
             attempts=attempts,
-            tasks=list(served.task),
-            excluded_tasks=list(served.exclude_task),
             n_tasks=n_tasks,
-            task_pattern=served.task_pattern,
-            include_errored=served.include_errored,
             timeout=timeout,
-            host=host,
-            port=port,
             reachable_host=reachable_host,
-            serve_options=list(as_arguments({k: v for k, v in options.items() if k not in _KEPT_BY_NAME})),
+            pass_env=passed,
             fail_on=reporting.conditions(fail_on),
-            forwards=served.forwards,
-            keeps_live_runs=served.forwards and served.workers == 1,
         )
-    assert folder is not None
-    shown = printable(shlex.quote(str(folder)))
-    variables = {OPTIONS[name].variable: value for name, value in real_model.items() if value}
+        run = partial(sweeps.start, planned, folder)
+    shown = printable(shlex.quote(str(resume or output)))
     try:
         with sweep_progress() as progress:
-            if settings:
-                result = sweeps.start(settings, folder, progress, variables)
-            else:
-                result = sweeps.resume(folder, progress, variables)
+            result = run(progress=progress)
     except KeyboardInterrupt:
         advice = f" Continue with: replay-service sweep --resume {shown}"
-        print(f"Interrupted.{advice if SweepFolder(folder).settings_file.exists() else ''}", file=sys.stderr)
+        print(f"Interrupted.{advice if folder.settings_file.exists() else ''}", file=sys.stderr)
         raise typer.Exit(_INTERRUPTED) from None
     if result.was_complete:
         print("This sweep is complete: there is nothing to resume.\n")
     print_report(result.report)
     print(f"\nFor timelines and outputs side by side: replay-service report {shown} --html report.html")
     if not result.was_complete:
-        reporting.exit_on_failures(result.report, result.settings.fail_on)
+        reporting.exit_on_failures(result.report, planned.fail_on)
+
+
+def _resumed(context: typer.Context, folder: "SweepFolder") -> "Sweep":
+    sources = {name: context.get_parameter_source(name) for name in context.params if name not in _TAKEN_BY_RESUME}
+    typed = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+    typed |= {"command"} if context.meta[_COMMAND] else set()
+    if typed - (folder.sweep().unsaved.keys() if folder.settings_file.exists() else set()):
+        raise UserError("--resume takes no other option, path or command: the sweep's folder holds its settings")
+    return folder.sweep()
+
+
+def _restored(again: dict[str, Any], real_model: dict[str, Any], passed: list[str], saved: "Sweep") -> "Sweep":
+    from replay_service.experiments.sweep.unsaved import restored
+
+    saved.settings, saved.pass_env = replace(saved.settings, **real_model), [*saved.pass_env, *passed]
+    return restored(saved, again | {"command": [_HARBOR, *again["command"]]} if saved.harness else again)
+
+
+def _variable_names(texts: list[str] | None) -> list[str]:
+    names = [name.strip() for text in texts or [] for name in text.split(",")]
+    if not all(re.fullmatch(r"[A-Za-z_]\w*", name) for name in names):  # not quoted: it may be NAME=KEY
+        raise UserError("--pass-env takes the names of variables, with no value and no pattern")
+    return names
 
 
 def _check_harbor(job: bool) -> None:

@@ -7,11 +7,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from replay_service import jsontext
-from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder, SweepSettings
+from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder
 from replay_service.library.entries import Entry
 from replay_service.library.folders import find_files
 from replay_service.library.index import Library, Selection
 from replay_service.library.load import LoadReport, load
+from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
 
 
@@ -48,7 +49,7 @@ class Recordings:
         return planned.source in (None, self.trajectory(planned.instance, planned.attempt).source)
 
 
-def files_sha256(settings: SweepSettings) -> dict[str, str]:
+def files_sha256(settings: Settings) -> dict[str, str]:
     return {str(path): _sha256_of(path) for path in _files(settings)}
 
 
@@ -68,8 +69,8 @@ def are_those_of(sweep: Sweep, folder: SweepFolder, recordings: Recordings, warn
     return True
 
 
-def _files(settings: SweepSettings) -> list[Path]:
-    return list(find_files([Path(path) for path in settings.paths], lambda path, reason: None))
+def _files(settings: Settings) -> list[Path]:
+    return list(find_files(settings.paths, lambda path, reason: None))
 
 
 def _sha256_of(path: Path) -> str:
@@ -80,7 +81,9 @@ def _sha256_of(path: Path) -> str:
         return ""
 
 
-def open_library(settings: SweepSettings, report: LoadReport) -> Library:
-    paths = [Path(path) for path in settings.paths]
-    trajectories = load(paths, report, include_errored=settings.include_errored, skip_damaged=settings.skip_damaged)
-    return Library(trajectories, Selection(settings.tasks, settings.excluded_tasks, settings.task_pattern))
+def open_library(settings: Settings, report: LoadReport) -> Library:
+    """What the service loads with these settings."""
+    trajectories = load(
+        settings.paths, report, include_errored=settings.include_errored, skip_damaged=settings.skip_damaged
+    )
+    return Library(trajectories, Selection.of(settings))

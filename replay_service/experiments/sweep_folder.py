@@ -1,54 +1,33 @@
 """What a sweep keeps on disk, and where. The field names are those of the files."""
 
 import fcntl
+import ipaddress
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple, Self, TypeVar
 
+import msgspec
 from msgspec import Struct, field
 
+from replay_service import jsontext
 from replay_service.errors import UserError
 from replay_service.files.documents import Document
 from replay_service.files.journal import JournalCall
+from replay_service.process.environment import PRIVATE_OPTIONS
+from replay_service.secrets import Secrets
+from replay_service.settings import OPTIONS, Settings, options_of
 
 Condition = Literal["miss", "divergence", "drop", "failure", "changed"]
 Status = Literal["passed", "failed", "errored"]
+Saved = TypeVar("Saved", bound=Struct)
 
 PASSING_REWARD = 1.0
+NO_MODEL_CALL = "made no model call"  # how the error of such a trial starts
 LOCKS = (".sweep.lock", ".children.lock")
 _LEFTOVER_SECONDS = 60  # more than any guardian's grace
-
-
-class SweepSettings(Struct, kw_only=True):
-    paths: list[str]
-    levels: list[int]
-    command: list[str]
-    directory: str  # where the commands run
-    verify: list[str] | None = None
-    job: bool = False
-    harness: str | None = None  # the profile that runs the recorded job again; `command` has only added arguments
-    attempts: int | None = None
-    tasks: list[str] = []
-    excluded_tasks: list[str] = []
-    n_tasks: int | None = None
-    task_pattern: str
-    include_errored: bool = False
-    timeout: float | None = None
-    host: str | None = None
-    port: int = 0
-    reachable_host: str | None = None
-    serve_options: list[str] = []
-    fail_on: list[Condition] = []
-    forwards: bool = False  # some calls go to a real model
-    keeps_live_runs: bool = False
-
-    @property
-    def skip_damaged(self) -> bool:
-        """The sweep must load the same recordings as its service."""
-        return "--skip-damaged" in self.serve_options
 
 
 class Planned(Struct):
@@ -64,15 +43,78 @@ class Planned(Struct):
     source: str | None = None  # the recording's file
 
 
-class Sweep(Document):
+class _SweepHeader(Document):
     FORMAT = "replay-service-sweep"
-    VERSION = 2
+    VERSION = 3
 
+
+class Sweep(_SweepHeader, kw_only=True):
     id: str  # every run id of the sweep starts with it
-    settings: SweepSettings
-    recordings_sha256: str  # of the recordings as they were read
-    trials: list[Planned]
+    settings: Settings  # the service's. The file has none of the private ones
+    levels: list[int]
+    command: list[str]
+    directory: str  # where the commands run
+    verify: list[str] | None = None
+    job: bool = False
+    harness: str | None = None  # the profile that runs the recorded job again; `command` has only added arguments
+    attempts: int | None = None
+    n_tasks: int | None = None
+    timeout: float | None = None
+    reachable_host: str | None = None
+    pass_env: list[str] = field(default_factory=list)
+    fail_on: list[Condition] = field(default_factory=list)
+    # What the file does not hold whole, because of a secret, and a resume needs again: a digest of each, by its name.
+    unsaved: dict[str, str] = field(default_factory=dict)
+    recordings_sha256: str = ""  # of the recordings as they were read
     files_sha256: dict[str, str] = field(default_factory=dict)  # of each file, which no change to a reader alters
+    trials: list[Planned] = field(default_factory=list)
+
+    def encode(self) -> bytes:
+        fields = msgspec.to_builtins(self, enc_hook=str)
+        saved = {"paths", "host", "port", *(declared.name for declared in options_of("sweep"))} - PRIVATE_OPTIONS
+        fields["settings"] = {name: value for name, value in fields["settings"].items() if name in saved}
+        return jsontext.dumps({"format": self.FORMAT, "version": self.VERSION, **fields}) + b"\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        _SweepHeader.read(path)
+        fields = jsontext.loads(path.read_bytes())
+        try:
+            fields = fields if fields["version"] >= 3 else _as_version_3(fields)
+            return msgspec.convert(fields, cls, dec_hook=lambda kind, text: kind(text))
+        except (ValueError, LookupError, TypeError, AttributeError, UserError) as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+
+
+def _as_version_3(fields: dict[str, Any]) -> dict[str, Any]:
+    """Versions 1 and 2 mix the sweep's options with the service's, and hold most of those as a command line."""
+    old = fields["settings"]
+    settings = {
+        "paths": old["paths"],
+        "host": old.get("host") or listening_host(old.get("reachable_host")),
+        "port": old.get("port", 0),
+        "task": old.get("tasks", []),
+        "exclude_task": old.get("excluded_tasks", []),
+        "task_pattern": old["task_pattern"],
+        "include_errored": old.get("include_errored", False),
+    }
+    for word in old.get("serve_options", []):
+        flag, has_value, text = word.partition("=")
+        declared = OPTIONS[flag.removeprefix("--").replace("-", "_")]
+        value = declared.checked(text if has_value else True)
+        settings[declared.name] = [*settings.get(declared.name, []), *value] if declared.repeatable else value
+    return {**old, **fields, "settings": settings}
+
+
+def listening_host(reachable_host: str | None) -> str:
+    """Loopback, unless trials come from elsewhere."""
+    if reachable_host in (None, "localhost"):
+        return "127.0.0.1"
+    try:
+        address = ipaddress.ip_address(reachable_host or "")
+    except ValueError:
+        return "0.0.0.0"
+    return str(address) if address.is_loopback else "::" if address.version == 6 else "0.0.0.0"
 
 
 class Trial(Document, kw_only=True):
@@ -148,7 +190,7 @@ class SweepFolder:
 
     def trials(self, sweep: Sweep) -> Iterator[Trial]:
         """Those that have ended, by level and number."""
-        for concurrency in sorted(sweep.settings.levels):
+        for concurrency in sorted(sweep.levels):
             for planned in sweep.trials:
                 path = self.trial_folder(concurrency, planned) / "trial.json"
                 if path.exists():
@@ -176,6 +218,11 @@ class SweepFolder:
 
 def owns(sweep: Sweep, run: str | None) -> bool:
     return run is not None and run.startswith(f"{sweep.id}-")
+
+
+def without_keys(saved: Saved, secrets: Secrets) -> Saved:
+    """A copy with no key in any text. The user's patterns are for free text: here they could hit a status or an id."""
+    return msgspec.convert(secrets.only_keys.removed_from(msgspec.to_builtins(saved)), type(saved))
 
 
 def _lock(file: IO[bytes]) -> bool:

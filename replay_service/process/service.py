@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,9 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from replay_service.errors import UserError
+from replay_service.process.environment import PRIVATE_OPTIONS
 from replay_service.process.guarded import start_guarded
+from replay_service.settings import OPTIONS, Settings, as_arguments, flag_of, options_of
 
 _EXIT_SECONDS = 10
 _GUARDIAN_GRACE_SECONDS = 5
@@ -48,6 +51,25 @@ def metric_in(exposition: str, name: str, **labels: str) -> float:
     if not values:
         raise LookupError(f"the service has no series {name} with {labels}")
     return sum(values)
+
+
+def serve_command(settings: Settings) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the variables for `running_service`. The process list shows no private option."""
+    options = {declared.name: getattr(settings, declared.name) for declared in options_of("serve")}
+    shown = {name: value for name, value in options.items() if name not in PRIVATE_OPTIONS} | {"log_format": "json"}
+    variables = {
+        OPTIONS[name].variable: value if isinstance(value, str) else " ".join(_as_word(name, item) for item in value)
+        for name, value in options.items()
+        if name in PRIVATE_OPTIONS and value
+    }
+    return ["serve", *as_arguments(shown), "--", *map(str, settings.paths)], variables
+
+
+def _as_word(option: str, pattern: str) -> str:
+    """The same regular expression with no white space, at which a variable's value is split."""
+    if re.search(r"\(\?[a-z]*x[a-z-]*[:)]", pattern) and re.search(r"\s", pattern):
+        raise UserError(f"{flag_of(option)} cannot have white space in a verbose pattern: leave out (?x)")
+    return re.sub(r"\\?(\s)|\\.", lambda found: f"\\u{ord(found[1]):04x}" if found[1] else found[0], pattern)
 
 
 @contextmanager

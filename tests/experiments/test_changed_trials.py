@@ -8,8 +8,9 @@ from sweeping import cli
 from toy_agent import HOSTILE
 
 from replay_service.experiments.statistics import wilson_interval
-from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder, SweepSettings, Trial
+from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder, Trial
 from replay_service.files.journal import JournalCall, ToolResult
+from replay_service.settings import Settings
 
 SAME = ToolResult("bash", "exit 0", "exit 0", command="ls")
 
@@ -37,9 +38,9 @@ def swept(path, levels, names=None, recorded_reward=1.0):
     folder, first = SweepFolder(path), next(iter(levels.values()))
     names = names or [f"t{number}" for number in range(len(first))]
     planned = [Planned(n, names[n], 0, len(t["calls"]), True, recorded_reward) for n, t in enumerate(first)]
-    settings = SweepSettings(paths=[], levels=list(levels), command=[], directory="", task_pattern="", job=True)
     folder.journal.mkdir(parents=True)
-    Sweep(id="s", settings=settings, recordings_sha256="", trials=planned).save(folder.settings_file)
+    sweep = Sweep(id="s", settings=Settings(), levels=list(levels), command=[], directory="", job=True, trials=planned)
+    sweep.save(folder.settings_file)
     for concurrency, trials in levels.items():
         for plan, fields in zip(planned, trials, strict=True):
             place = {"concurrency": concurrency, "number": plan.number, "instance": plan.instance, "attempt": 0}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from real_harbor import RECORDED_KEY, TERMINUS, HarborPlace, files_in
+from scripted_tasks import write_harbor_tasks
 
 pytestmark = pytest.mark.harbor
 
@@ -70,3 +71,58 @@ def test_a_sandbox_that_sometimes_fails_is_flaky_and_a_slow_command_is_found(pla
     (difference,) = comparison["differences"]
     assert (difference["instance"], difference["cause"]) == ("north", "missing_file")
     assert Path(difference["directory"]).parts[0] == "flaky"
+
+
+def sweep_of_agents(path, agents, *arguments, **config):
+    """A job with a trial for each agent, in a shell full of real keys. Gives all that the sandboxes were asked."""
+    place = HarborPlace(path)
+    write_harbor_tasks(path / "tasks")
+    steps = [{"step_id": 1, "source": "user", "message": "Go."}, {"step_id": 2, "source": "agent", "message": "Done."}]
+    for number, agent in enumerate(agents):
+        (logs := place.job / f"sum__{number}/agent").mkdir(parents=True)
+        log = {"schema_version": "ATIF-v1.6", "session_id": str(number), "agent": {"name": "x"}, "steps": steps}
+        (logs / "trajectory.json").write_text(json.dumps(log))
+        box = {"import_path": "listening:Listening", "env": {"GROQ_API_KEY": "${GROQ_API_KEY}"}}
+        trial = {"task": {"path": str(path / "tasks/sum")}, "agent": agent, "environment": box, **config}
+        result = {"task_name": "sum", "verifier_result": {"rewards": {"reward": 1}}, "config": trial}
+        (logs.parent / "result.json").write_text(json.dumps(result))
+    names = "OPENROUTER_API_KEY", "GROQ_API_KEY", "OPENHANDS_LLM_API_KEY", "LLM_API_KEY", "CLAUDE_CODE_USE_BEDROCK"
+    place.environment |= dict.fromkeys(names, "REAL") | {"TOOL_API_KEY": "named"}
+    (path / ".env.local").write_text("CLAUDE_CODE_OAUTH_TOKEN=REAL\n")
+    (path / "keys.env").write_text("OPENAI_API_KEY=REAL\nOPENAI_BASE_URL=http://REAL.invalid\nBOX=from-the-file\n")
+    done = place.replay_service("sweep", place.job, "--harbor", "-o", "out", *arguments, "--", "--env-file=keys.env")
+    asked = path / "asked.jsonl"
+    return done, [json.loads(line) for line in asked.read_text().splitlines()] if asked.exists() else []
+
+
+def test_no_agent_gets_a_real_key_and_none_passes_without_a_call(tmp_path):
+    agents = [
+        {"name": "openhands", "model_name": "openrouter/a/b"},
+        {"name": "pi", "model_name": "anthropic/claude-x"},
+        {"import_path": "listening:OwnAgent"},
+    ]
+    done, asked = sweep_of_agents(tmp_path, agents, "--pass-env=TOOL_API_KEY")
+    assert "REAL" not in str(asked)
+    assert any("/attempts/0/" in call["env"].get("LLM_BASE_URL", "") for call in asked)
+    assert any("pi --" in call["command"] for call in asked)
+    (own,) = [call["env"] for call in asked if call["command"] == "own"]
+    assert (own["TOOL_API_KEY"], own["BOX"], own["OPENAI_API_KEY"]) == ("named", "from-the-file", own["REPLAY_API_KEY"])
+    assert (done.returncode, "no trial made a model call" in done.stdout) == (1, True)
+    assert "No trial changed" not in done.stdout
+
+
+def test_a_simulated_user_is_pointed_at_the_replay(tmp_path):
+    user = {"name": "mini-swe-agent", "model_name": "openrouter/a/b", "bridge": {"kind": "acp"}}
+    _, asked = sweep_of_agents(tmp_path, [{"name": "claude-code", "model_name": "anthropic/c"}], user_agent=user)
+    (run,) = [call for call in asked if "--model=openrouter/a/b" in call["command"]]
+    assert run["env"]["OPENROUTER_API_KEY"].startswith("sk-replay-")
+    assert f"api_base={run['env']['OPENAI_BASE_URL']}" in run["command"]
+    assert "/instances/sum/attempts/0" in run["command"]
+    assert "REAL" not in str(asked)
+
+
+def test_an_agent_that_takes_no_url_is_refused_before_any_sandbox_starts(tmp_path):
+    agents = [{"name": "codex", "model_name": "openai/a"}, {"name": "cline-cli", "model_name": "openrouter:a/b"}]
+    done, asked = sweep_of_agents(tmp_path, agents)
+    assert (done.returncode, asked) == (1, [])
+    assert "cannot point the agent cline-cli at the replay" in done.stdout

@@ -12,8 +12,9 @@ from sweeping import AGENT, Workplace, cli, counts, is_running
 
 from replay_service.errors import UserError
 from replay_service.experiments.recordings import Recordings, are_those_of, files_sha256
-from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder, SweepSettings
+from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder
 from replay_service.library.index import Library
+from replay_service.settings import Settings
 
 TASKS = [task(name) for name in "abcd"]
 PLAN = {"a": "miss", "b@2": "diverge"}
@@ -74,7 +75,7 @@ def test_ctrl_c_leaves_no_child_and_no_verdict(tmp_path, request):
         assert process.wait(20) == 130
     assert not any(map(is_running, hanging))
     assert not is_listening(service_port(place))
-    assert (tmp_path / "output.txt").read_text().splitlines() == [
+    assert [line for line in (tmp_path / "output.txt").read_text().splitlines() if "--pass-env" not in line] == [
         "concurrency 1: 4 trials",
         "concurrency 1 [1/4] a: passed",
         "Interrupted. Continue with: replay-service sweep --resume out",
@@ -105,8 +106,8 @@ def test_errored_trials_run_again_and_failed_ones_do_not(tmp_path):
 
     for name in ("sweep.json", "levels/2/0000-a/trial.json"):
         copy = shutil.copytree(place.out, tmp_path / name.replace("/", "-"))
-        (copy / name).write_text(json.dumps({**json.loads((copy / name).read_text()), "version": 3}))
-        with pytest.raises(UserError, match="version 3 is newer"):
+        (copy / name).write_text(json.dumps({**json.loads((copy / name).read_text()), "version": 99}))
+        with pytest.raises(UserError, match="version 99 is newer"):
             cli("sweep", "--resume", copy)
         (copy / name).write_text('{"format": "replay-')
         with pytest.raises(UserError, match="is damaged"):
@@ -135,14 +136,16 @@ def test_resume_needs_a_sweep(tmp_path):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_corrected_reader_stops_no_resume_but_a_changed_file_does(tmp_path, version):
     recordings = store(tmp_path / "recordings.jsonl", task("a"))
-    settings = SweepSettings(paths=[str(recordings)], levels=[1], command=[], directory="", task_pattern="(x)")
+    settings = Settings(paths=(recordings,))
     hashes = files_sha256(settings) if version == 2 else {}
     folder, warnings = SweepFolder(tmp_path), []
     folder.settings_file.touch()
 
     def is_accepted(instance):
         trials = [Planned(0, instance, 0, 3, True)]
-        sweep = Sweep(id="s", settings=settings, recordings_sha256="as once read", trials=trials, files_sha256=hashes)
+        sweep = Sweep(
+            id="s", settings=settings, levels=[1], command=[], directory="", trials=trials, files_sha256=hashes
+        )
         with Library([task("a")]) as library:
             return are_those_of(sweep, folder, Recordings(library), warnings.append)
 

@@ -6,14 +6,12 @@ import sys
 from contextlib import suppress
 
 import pytest
-from msgspec.structs import replace
 from support import task, trajectory, turn, user
 from sweeping import AGENT, Workplace, cli, counts, is_running
 
 from replay_service.errors import UserError
 from replay_service.experiments.prompts import prompt_of
-from replay_service.experiments.sweep.service import listening_host
-from replay_service.experiments.sweep_folder import SweepSettings
+from replay_service.experiments.sweep_folder import listening_host
 
 ODD_ID = "../a b/é?#%41$(x)[red]\x1b"
 
@@ -122,7 +120,7 @@ def test_the_verifier_decides_and_attempts_cycle(tmp_path):
         ("a", 0, "passed"),
         ("a", 1, "failed"),
         ("a", 0, "passed"),
-        *[("b", 0, "failed")] * 3,
+        *[("b", 0, "errored")] * 3,
     ]
     assert status == 0
     assert "only 6 trials, so a concurrency of 8 was never reached" in output
@@ -141,9 +139,9 @@ def test_a_terminal_gets_a_live_view_in_which_ids_stay_text(tmp_path):
             while data := os.read(screen, 4096):
                 shown += data
         os.close(screen)
-        assert process.wait(20) == 0
+        assert process.wait(20) == 1
     assert "━" in shown.decode()
-    assert rb"[red]a\x1b]0;x\x07: failed, exit 1" in shown
+    assert rb"[red]a\x1b]0;x\x07: errored, made no model call, exit 1" in shown
     assert b"\x07" not in shown
 
 
@@ -167,6 +165,8 @@ def test_an_option_that_the_service_refuses_leaves_the_folder_free(tmp_path):
         (["--job", "--verify=true"], "does not go with"),
         (["--timeout=inf"], "finite"),
         (["--reachable-host=http://localhost:1"], "no scheme or port"),
+        (["--pass-env=A=b"], "names of variables"),
+        (["--redact=("], "no regular expression"),
         (["--task=other"], "leave none"),
         (["."], "would be taken for recordings"),
         (["--resume=out"], "takes no other option"),
@@ -189,9 +189,7 @@ def test_the_command_must_follow_two_dashes(tmp_path):
     [(None, "127.0.0.1"), ("localhost", "127.0.0.1"), ("::1", "::1"), ("host.docker.internal", "0.0.0.0")],
 )
 def test_the_service_stays_on_loopback_unless_trials_are_elsewhere(reachable, listening):
-    settings = SweepSettings(paths=[], levels=[], command=[], directory="", task_pattern="", reachable_host=reachable)
-    assert listening_host(settings) == listening
-    assert listening_host(replace(settings, host="127.0.0.2")) == "127.0.0.2"
+    assert listening_host(reachable) == listening
 
 
 TASK = 'Fix it.\n\n    indented  "code"\n""\nThanks.'

@@ -80,11 +80,14 @@ def run_job():
     """Leaves the files that Harbor leaves."""
     job = Path(os.environ["REPLAY_JOB_DIR"], "job")
     job.mkdir()
+    note("given", dict(os.environ), sys.argv[1:], [])
     (job / "result.json").write_text(json.dumps({"n_total_trials": 1}))
     for task in [*Path(os.environ["REPLAY_TASKS_FILE"]).read_text().splitlines(), *sys.argv[2:]]:
         for attempt in range(int(os.environ["REPLAY_ATTEMPTS"])):
             note("started", task, int(os.environ["REPLAY_CONCURRENCY"]))
-            answer = converse(os.environ["OPENAI_BASE_URL"], f"# Task: {task}\nFix it.", quirk := quirk_of(task))
+            quirk = quirk_of(task)
+            is_offline = quirk == "offline" or (quirk == "offline once" and attempt == 0)
+            answer = None if is_offline else converse(os.environ["OPENAI_BASE_URL"], f"# Task: {task}\nFix it.", quirk)
             reward = float(quirk != "diverge" and "wrong" not in (answer or ""))
             result = {"task_name": task, "verifier_result": {"rewards": {"reward": reward}}}
             if quirk == "crash" and attempt == 0:

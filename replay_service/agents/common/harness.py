@@ -1,6 +1,7 @@
 """What a sweep needs of a harness: the results that it leaves, and perhaps a way to run a recorded job again."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,15 @@ class PinnedTrial:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Relaunch:
+    """What the user asks of a recorded job's new run."""
+
+    directory: Path  # where the harness will run
+    arguments: Sequence[str] = ()  # the user's own, for the harness
+    passed: Collection[str] = ()  # the variables that the agent inherits, whatever they are
+
+
+@dataclass(frozen=True, kw_only=True)
 class Launch:
     arguments: Sequence[str]
     variables: Mapping[str, str]
@@ -42,10 +52,10 @@ class Launch:
 
 @dataclass(frozen=True, kw_only=True)
 class Relauncher:
-    # Given recorded logs, the user's own arguments and where the harness will run: warnings. Raises UserError.
-    check: Callable[[Sequence[Path], Sequence[str], Path], list[str]]
-    # Given the trials, how many run at once, a folder for its input, one for its results, and where it will run.
-    prepare: Callable[[Sequence[PinnedTrial], int, Path, Path, Path], Launch]
+    # Given the recorded logs: warnings. Raises UserError.
+    check: Callable[[Relaunch, Sequence[Path]], list[str]]
+    # Given the trials, how many run at once, a folder for its input, one for its results, and its environment.
+    prepare: Callable[[Relaunch, Sequence[PinnedTrial], int, Path, Path, Mapping[str, str]], Launch]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +67,11 @@ class Harness:
 
 
 def end_of_file(path: Path) -> str | None:
+    """It starts at a whole word: half a key could not be told for one."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - _KEPT_CHARACTERS))
-            return file.read(_KEPT_CHARACTERS).decode(errors="replace")
+            start = file.seek(max(0, path.stat().st_size - _KEPT_CHARACTERS))
+            text = file.read(_KEPT_CHARACTERS).decode(errors="replace")
     except OSError:
         return None
+    return re.sub(r"\A\S*", "", text) if start else text

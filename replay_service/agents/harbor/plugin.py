@@ -1,12 +1,16 @@
-"""A Harbor job plugin that gives each trial a base URL of its own.
+"""A Harbor job plugin that gives each trial a base URL of its own, and no other way to a model.
 
 A sweep copies this file, and Harbor's Python imports the copy. So it imports nothing of ours.
 """
 
+import inspect
 import json
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 
 class PinTrials:
@@ -17,6 +21,7 @@ class PinTrials:
         """Harbor has planned every task with every agent. It has no public way to plan single trials."""
         if not all(hasattr(job, name) for name in ("_trial_configs", "_remaining_trial_configs")):
             raise SystemExit("replay-service cannot plan the trials of this Harbor release: use `sweep --job`")
+        self._undo_env_files()
         planned: dict[str, list[Any]] = {}
         for config in job._trial_configs:
             planned.setdefault(config.task.name or config.task.path.name, []).append(config)
@@ -28,6 +33,14 @@ class PinTrials:
     async def on_job_end(self, job_result: Any) -> None:
         pass
 
+    def _undo_env_files(self) -> None:
+        """Harbor has loaded `.env.local` and `--env-file` over what the sweep gave it. They may hold real keys."""
+        ours = json.loads(os.environ.pop("REPLAY_MODEL_VARIABLES"))
+        for name, value in list(os.environ.items()):
+            if name not in self._plan["passed"] and re.match(self._plan["model_access"], f"{name}={value}", re.I):
+                del os.environ[name]
+        os.environ.update({name: value for name, value in ours.items() if name not in os.environ})
+
     def _pinned(self, trial: dict[str, Any], planned: dict[str, list[Any]], agents: list[Any]) -> Any:
         if not (configs := planned.get(trial["task"])):
             raise SystemExit(f"the recorded task {trial['task']} is not among the tasks that Harbor was given")
@@ -35,10 +48,40 @@ class PinTrials:
         agent = agents[trial["agent"] if trial["agent"] < len(agents) else 0].model_copy(deep=True)
         if agent.n_concurrent and not agent.concurrency_group:  # agents that differ would each get the whole limit
             agent.concurrency_group = f"agent-{trial['agent']}"
+        user = config.user_agent
+        return config.model_copy(
+            update={
+                "trial_name": trial["name"],
+                "agent": self._pointed_here(agent, trial, user and user.bridge.kind),
+                "user_agent": user and self._pointed_here(user.model_copy(deep=True), trial, None),
+            }
+        )
+
+    def _pointed_here(self, agent: Any, trial: dict[str, Any], bridge: Any) -> Any:
+        """Ends the job unless Harbor confirms that the agent, as it is configured, will use our URL and key."""
+        from harbor.agents.agent_auth_resolution import resolve_agent_model_connection  # type: ignore[import-not-found]
+
         agent.env = {**agent.env, **trial["variables"]}
-        if _takes_base_url(agent):
-            agent.base_url, agent.model_api_key_name = trial["base_url"], self._plan["key_variable"]
-        return config.model_copy(update={"trial_name": trial["name"], "agent": agent})
+        if agent.extra_allowed_hosts:  # such a list replaces the model's host, which Harbor would add
+            agent.extra_allowed_hosts = [*agent.extra_allowed_hosts, urlsplit(trial["base_url"]).hostname]
+        if _is_users_own(agent):  # only its author knows, so it has the variables, and its calls will tell
+            return agent
+        agent.base_url, agent.model_api_key_name = trial["base_url"], self._plan["key_variable"]
+        causes = []
+        for api in agent.model_api_format, _usual_api(agent):  # some agents take a URL only with its API
+            agent.model_api_format = api
+            try:
+                connection = resolve_agent_model_connection(agent, bridge=bridge)
+            except ValueError as error:
+                causes.append(str(error))
+                continue
+            if connection.can_configure_base_url and connection.api_key == os.environ[agent.model_api_key_name]:
+                return agent
+            causes.append("It would use a login or an address of its own.")
+        raise SystemExit(
+            f"replay-service cannot point the agent {agent.name or agent.import_path} at the replay, so it would call "
+            f"a real model. {causes[0]}"
+        )
 
 
 def _summarise_as_recorded(turns_by_trial: dict[str, list[int] | None]) -> None:
@@ -61,8 +104,17 @@ def _summarise_as_recorded(turns_by_trial: dict[str, list[int] | None]) -> None:
         Terminus2._check_proactive_summarization = check_as_recorded
 
 
-def _takes_base_url(agent: Any) -> bool:
+def _is_users_own(agent: Any) -> bool:
+    """Whether it takes no base URL from Harbor, and is neither one of Harbor's agents nor derived from one."""
     from harbor.agents.factory import AgentFactory  # type: ignore[import-not-found]
 
-    capabilities = getattr(AgentFactory.get_agent_class_from_config(agent), "capabilities", None)
-    return bool(getattr(capabilities, "base_url", False))
+    kind = AgentFactory.get_agent_class_from_config(agent)
+    is_harbors = any(base.__module__.startswith("harbor.") and not inspect.isabstract(base) for base in kind.__mro__)
+    return not is_harbors and not kind.capabilities.base_url
+
+
+def _usual_api(agent: Any) -> Any:
+    from harbor.models.model_api_format import ModelApiFormat  # type: ignore[import-not-found]
+
+    is_anthropic = (agent.model_name or "").startswith(("anthropic/", "claude"))
+    return agent.model_api_format or ModelApiFormat("anthropic_messages" if is_anthropic else "openai_chat_completions")

@@ -3,13 +3,14 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from replay_service import jsontext
-from replay_service.agents.common.harness import Launch, PinnedTrial
+from replay_service.agents.common.harness import Launch, PinnedTrial, Relaunch
+from replay_service.agents.common.providers import MODEL_ACCESS, leads_to_a_model
 from replay_service.agents.common.values import dig
 from replay_service.agents.harbor import jobs
 from replay_service.errors import UserError
@@ -20,8 +21,7 @@ _SHARED = ("environment", "verifier", "user_agent", "artifacts", "override_error
 _SHARED_PATTERN = re.compile(r"\w*timeout_multiplier|extra_instruction_paths")
 _KEY = re.compile(r"(?:.*[_-])?(?:api_?key(?:_name)?|key|token|secret|password|credentials?|authorization)", re.I)
 _ADDRESS = re.compile(r".*(?:url|api_base|endpoint|_host|headers|proxy)|.*_use_(?:bedrock|vertex\w*|foundry)", re.I)
-_MODEL_VARIABLE = re.compile(r"(?:OPENAI|ANTHROPIC|GEMINI|GOOGLE|AZURE|OPENROUTER|LLM|LITELLM|MSWEA)_\w+")
-_REFERENCE = re.compile(r"\$\{\w+\}")  # Harbor takes the value from its own environment
+_REFERENCE = re.compile(r"\$\{(\w+)\}")  # Harbor takes the value from its own environment
 _OURS = ("-n", "--n-concurrent", "-k", "--n-attempts", "-o", "--jobs-dir", "--job-name", "--base-url")
 _NAMING_TASKS = ("-p", "--path", "-d", "--dataset", "-t", "--task", "-c", "--config", "--repo")
 
@@ -33,11 +33,11 @@ class _RecordedTrial(NamedTuple):
     left_out: set[str]  # the names of keys and addresses
 
 
-def check(recorded_logs: Sequence[Path], arguments: Sequence[str], directory: Path) -> list[str]:
-    flags = {argument.partition("=")[0] for argument in arguments}
+def check(relaunch: Relaunch, recorded_logs: Sequence[Path]) -> list[str]:
+    flags = {argument.partition("=")[0] for argument in relaunch.arguments}
     if taken := flags.intersection(_OURS):
         raise UserError(f"the sweep sets Harbor's {min(taken)} itself: see --concurrency-sweep, --attempts and -o")
-    trials = [_recorded_trial(log, directory) for log in dict.fromkeys(recorded_logs)]
+    trials = [_recorded_trial(log, relaunch) for log in dict.fromkeys(recorded_logs)]
     gone = [trial.task["path"] for trial in trials if _is_local(trial.task) and not Path(trial.task["path"]).is_dir()]
     if gone and flags.isdisjoint(_NAMING_TASKS):
         raise UserError(f"the recorded task {gone[0]} is not here: name the tasks' folder with `-- --path DIR`")
@@ -49,8 +49,15 @@ def check(recorded_logs: Sequence[Path], arguments: Sequence[str], directory: Pa
     return warnings
 
 
-def prepare(trials: Sequence[PinnedTrial], concurrency: int, folder: Path, results: Path, directory: Path) -> Launch:
-    by_log = {log: _recorded_trial(log, directory) for log in dict.fromkeys(trial.recorded_log for trial in trials)}
+def prepare(
+    relaunch: Relaunch,
+    trials: Sequence[PinnedTrial],
+    concurrency: int,
+    folder: Path,
+    results: Path,
+    environment: Mapping[str, str],
+) -> Launch:
+    by_log = {log: _recorded_trial(log, relaunch) for log in dict.fromkeys(trial.recorded_log for trial in trials)}
     recorded = list(by_log.values())
     tasks, agents = (_distinct([trial.task for trial in recorded]), _distinct([trial.agent for trial in recorded]))
     config = {
@@ -80,7 +87,9 @@ def prepare(trials: Sequence[PinnedTrial], concurrency: int, folder: Path, resul
     plugin = folder / "plugin"
     plugin.mkdir()
     shutil.copyfile(Path(__file__).with_name("plugin.py"), plugin / f"{_PLUGIN_MODULE}.py")
-    (plugin / "trials.json").write_bytes(jsontext.dumps({"key_variable": "REPLAY_API_KEY", "trials": plan}))
+    rules = {"key_variable": "REPLAY_API_KEY", "model_access": MODEL_ACCESS.pattern, "passed": list(relaunch.passed)}
+    (plugin / "trials.json").write_bytes(jsontext.dumps({**rules, "trials": plan}))
+    ours = {name: value for name, value in environment.items() if leads_to_a_model(name, value)}
     (folder / "config.json").write_bytes(jsontext.dumps(config))
     return Launch(
         arguments=[
@@ -92,7 +101,10 @@ def prepare(trials: Sequence[PinnedTrial], concurrency: int, folder: Path, resul
             "-q",
             "-y",
         ],
-        variables={"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(plugin)]))},
+        variables={
+            "PYTHONPATH": os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(plugin)])),
+            "REPLAY_MODEL_VARIABLES": jsontext.dumps(ours).decode(),
+        },
     )
 
 
@@ -100,7 +112,7 @@ def _distinct(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return list({jsontext.canonical(item): item for item in items}.values())
 
 
-def _recorded_trial(log: Path, directory: Path) -> _RecordedTrial:
+def _recorded_trial(log: Path, relaunch: Relaunch) -> _RecordedTrial:
     trial = jobs.harbor_trial(log)
     if trial and trial.logs.parent.parent.name == "steps":
         raise UserError(f"{log} is one step of a multi-step trial, which --harbor cannot run: use --job")
@@ -111,12 +123,14 @@ def _recorded_trial(log: Path, directory: Path) -> _RecordedTrial:
     task, left_out = dict(config["task"]), set[str]()
     if _is_local(task):
         recorded_at = Path(unquote(urlsplit(str(dig(result, "trial_uri"))).path))
-        task["path"] = str(_located(Path(task["path"]), [*log.resolve().parents, *recorded_at.parents, directory]))
+        task["path"] = str(
+            _located(Path(task["path"]), [*log.resolve().parents, *recorded_at.parents, relaunch.directory])
+        )
     shared = {name: value for name, value in config.items() if name in _SHARED or _SHARED_PATTERN.fullmatch(name)}
     return _RecordedTrial(
         task=task,
-        agent=_without_access(config["agent"], left_out, of_model=True),
-        shared={name: _without_access(value, left_out, name == "user_agent") for name, value in shared.items()},
+        agent=_without_access(config["agent"], "agent", relaunch.passed, left_out),
+        shared={name: _without_access(value, name, relaunch.passed, left_out) for name, value in shared.items()},
         left_out=left_out,
     )
 
@@ -130,20 +144,34 @@ def _located(task: Path, bases: Sequence[Path]) -> Path:
     return next((base / task for base in bases if (base / task / "task.toml").is_file()), bases[-1] / task)
 
 
-def _without_access(value: Any, left_out: set[str], of_model: bool) -> Any:
-    """Without keys and the model's address. Outside an agent's settings, a `${NAME}` and other addresses stay."""
+def _without_access(value: Any, section: str, passed: Collection[str], left_out: set[str]) -> Any:
+    """A section of the configuration without keys and the model's address, but for the variables in `passed`."""
     if isinstance(value, list):
-        return [_without_access(item, left_out, of_model) for item in value]
+        return [_without_access(item, section, passed, left_out) for item in value]
     if not isinstance(value, dict):
         return value
     kept = {}
     for name, item in value.items():
-        is_key = _KEY.fullmatch(name) and (of_model or not _REFERENCE.fullmatch(str(item)))
-        is_address = _ADDRESS.fullmatch(name) and (of_model or _MODEL_VARIABLE.fullmatch(name))
-        if name == "mcp_servers":  # tools, which the agent needs again
-            kept[name] = _without_access(item, left_out, of_model=False)
-        elif not (item and isinstance(item, str | dict) and (is_key or is_address)):
-            kept[name] = _without_access(item, left_out, of_model)
+        reference = _REFERENCE.fullmatch(str(item))
+        if reference and reference[1] in passed:
+            kept[name] = item
+        elif not _gives_access(name, item, section):
+            kept[name] = _without_access(item, name if name == "mcp_servers" else section, passed, left_out)
+        elif name in passed:
+            kept[name] = f"${{{name}}}"
         else:
             left_out.add(name)
     return kept
+
+
+def _gives_access(name: str, item: Any, section: str) -> bool:
+    """Outside an agent's settings, other addresses stay. So does a `${NAME}`, unless the agent could use it."""
+    if not item or not isinstance(item, str | dict):
+        return False
+    reference, of_agent = _REFERENCE.fullmatch(str(item)), section in ("agent", "user_agent")
+    if reference and section in ("verifier", "mcp_servers"):  # a judge, or tools that the agent needs again
+        return False
+    variable = name if name.isupper() else "option"  # of an option, only the value can tell
+    if leads_to_a_model(variable, str(item)) or (reference and leads_to_a_model(reference[1])):
+        return True
+    return bool(_KEY.fullmatch(name) and (of_agent or not reference)) or bool(_ADDRESS.fullmatch(name) and of_agent)

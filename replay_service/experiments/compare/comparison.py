@@ -14,8 +14,10 @@ from replay_service.experiments.calls import Incident
 from replay_service.experiments.compare.sides import ComparedRun, Side, Wait, side_of
 from replay_service.experiments.report.causes import Cause
 from replay_service.experiments.statistics import percentile, wilson_interval
-from replay_service.experiments.sweep_folder import PASSING_REWARD
+from replay_service.experiments.sweep_folder import PASSING_REWARD, without_keys
 from replay_service.files.documents import Document
+from replay_service.secrets import Secrets
+from replay_service.settings import Settings
 
 # A command's time has changed if it differs by both of these.
 _LEAST_FACTOR, _LEAST_SECONDS = 1.5, 0.25
@@ -93,7 +95,7 @@ def compare(first: Path, second: Path) -> SideBySide:
     times = [time for key, pair in pairs.items() for time in _times(key[0], pair)]
     if not times:
         notes.append("No command has a time on both sides. Many logs hold none.")
-    return SideBySide(
+    found = SideBySide(
         a=_figures(a, [run for pair in pairs.values() for run in pair[0]]),
         b=_figures(b, [run for pair in pairs.values() for run in pair[1]]),
         verdicts_compared=len(judged),
@@ -103,6 +105,7 @@ def compare(first: Path, second: Path) -> SideBySide:
         faster=_by_command([time for time in times if _is_longer(time.a_seconds, time.b_seconds)]),
         notes=notes,
     )
+    return without_keys(found, Secrets.of(Settings()))
 
 
 def _keep_shared_levels(a: Side, b: Side) -> list[str]:

@@ -25,16 +25,20 @@ from replay_service.experiments.calls import (
 from replay_service.experiments.report.causes import Cause, explain
 from replay_service.experiments.statistics import percentile, wilson_interval
 from replay_service.experiments.sweep_folder import (
+    NO_MODEL_CALL,
     PASSING_REWARD,
     Planned,
     Status,
+    Sweep,
     SweepFolder,
-    SweepSettings,
     Trial,
     owns,
+    without_keys,
 )
 from replay_service.files import journal
 from replay_service.files.documents import Document
+from replay_service.secrets import Secrets
+from replay_service.settings import Settings
 
 _NOTABLE_LAG_SECONDS = 0.1
 
@@ -138,17 +142,18 @@ def report_of(path: Path) -> Report:
         row.concurrency = tally.concurrency
     notes = ["A journal holds no verdicts. Its concurrency is the most runs that were under way at once.", *warnings]
     levels = [tally.level(None)]
-    return Report(
+    report = Report(
         source="journal", complete=not warnings, levels=levels, notes=notes + tally.notes(), tasks=[], trials=tally.rows
     )
+    return without_keys(report, Secrets.of(Settings()))
 
 
 def report_of_sweep(folder: SweepFolder) -> Report:
     sweep = folder.sweep()
     planned, notes = len(sweep.trials), []
-    tallies = {concurrency: _Tally(concurrency) for concurrency in sorted(sweep.settings.levels)}
+    tallies = {concurrency: _Tally(concurrency) for concurrency in sorted(sweep.levels)}
     for trial in folder.trials(sweep):
-        tallies[trial.concurrency].add_trial(trial, sweep.trials[trial.number], sweep.settings)
+        tallies[trial.concurrency].add_trial(trial, sweep.trials[trial.number], sweep)
     for job in folder.jobs():
         for trace in traces_in(job.other_calls):
             tallies[job.concurrency].add_trace(trace)
@@ -180,7 +185,7 @@ def report_of_sweep(folder: SweepFolder) -> Report:
             f"with misses: {misses}, divergences: {divergences}."
         )
     rows = [row for tally in tallies.values() for row in tally.rows]
-    return Report(
+    report = Report(
         source="sweep",
         complete=not any(level.missing or level.errored for level in levels),
         levels=levels,
@@ -191,6 +196,7 @@ def report_of_sweep(folder: SweepFolder) -> Report:
         tasks=_tasks(rows),
         trials=rows,
     )
+    return without_keys(report, Secrets.of(sweep.settings))
 
 
 def _tasks(rows: Sequence[TrialReport]) -> list[TaskReport]:
@@ -217,9 +223,9 @@ def _tasks(rows: Sequence[TrialReport]) -> list[TaskReport]:
     return tasks
 
 
-def _has_changed(trial: Trial, recorded: float | None, settings: SweepSettings) -> bool | None:
+def _has_changed(trial: Trial, recorded: float | None, sweep: Sweep) -> bool | None:
     """An agent's exit status is no verdict on the task, and a verifier's says only whether it passed."""
-    if recorded is None or not (settings.job or settings.verify):
+    if recorded is None or not (sweep.job or sweep.verify):
         return None
     if trial.status == "errored":
         return True
@@ -238,7 +244,7 @@ class _Tally:
         self._doubts: Counter[str] = Counter()
         self._results = self._statuses_checked = self._changed_outputs = 0
 
-    def add_trial(self, trial: Trial, planned: Planned, settings: SweepSettings) -> None:
+    def add_trial(self, trial: Trial, planned: Planned, sweep: Sweep) -> None:
         trace = Trace([] if trial.calls_shared else trial.calls)
         lifetime = None if trial.started is None or trial.ended is None else (trial.started, trial.ended)
         row = self._add_row(
@@ -252,7 +258,7 @@ class _Tally:
         row.number, row.status, row.error, row.reward = trial.number, trial.status, trial.error, trial.reward
         row.exit_code, row.verify_exit_code, row.log = trial.exit_code, trial.verify_exit_code, trial.log
         row.directory, row.recorded_reward = trial.directory, planned.recorded_reward
-        row.changed = _has_changed(trial, planned.recorded_reward, settings)
+        row.changed = _has_changed(trial, planned.recorded_reward, sweep)
         if row.changed:
             found = explain(trial, planned, trace.calls, row.stopped_short)
             row.cause, row.evidence = found.cause, found.evidence
@@ -265,7 +271,7 @@ class _Tally:
                 "trials that left no log, and were paired with recordings by reward": trial.paired_by_reward,
                 "trials that errored and were run again, perhaps under less load": bool(trial.earlier_errors),
                 "trials that made no model call (does the agent use the base URL and the key?)": (
-                    not (trial.calls or trial.calls_shared or trial.error)
+                    not (trial.calls or trial.calls_shared) and (trial.error or NO_MODEL_CALL).startswith(NO_MODEL_CALL)
                 ),
                 "trials that passed although they diverged or stopped short": (
                     trial.status == "passed" and bool(row.calls) and (row.stopped_short or bool(row.divergences))

@@ -12,6 +12,11 @@ from replay_service.experiments.sweep_folder import Condition
 from replay_service.process.guarded import COULD_NOT_START
 
 NOT_CHECKED = "not checked"
+_NO_CALLS = (
+    "no trial made a model call. Check in the trials' logs that the agent starts, that it takes its base URL and key "
+    "from OPENAI_BASE_URL and OPENAI_API_KEY or their like and not from a file or a login, and that it can reach this "
+    "machine (--reachable-host)"
+)
 
 
 def duration(seconds: float | None) -> str:
@@ -152,6 +157,8 @@ def failures(report: Report, conditions: Collection[Condition]) -> list[str]:
     """Why the exit status is to fail. Figures that are incomplete meet no condition."""
     if report.trials and all((trial.error or "").startswith(COULD_NOT_START) for trial in report.trials):
         return [f"no trial ran: {report.trials[0].error}"]
+    if report.source == "sweep" and report.trials and not any(level.calls for level in report.levels):
+        return [_NO_CALLS]
     misses = report.stray_misses + sum(level.misses for level in report.levels)
     divergences = report.stray_divergences + sum(level.divergences for level in report.levels)
     failed = sum(trial.status == "failed" for trial in report.trials)

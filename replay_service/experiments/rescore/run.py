@@ -16,7 +16,10 @@ from replay_service import jsontext
 from replay_service.errors import UserError
 from replay_service.experiments.rescore.scorers import Score, Scorer, load_scorer
 from replay_service.experiments.rescore.subjects import Subject, Subjects, Warn, subjects_in
+from replay_service.experiments.sweep_folder import without_keys
 from replay_service.files.documents import Document, make_fresh_folder
+from replay_service.secrets import Secrets
+from replay_service.settings import Settings
 
 _SCORES_HEADER = {"format": "replay-service-scores", "version": 1}
 
@@ -46,6 +49,7 @@ def rescore(
     source: Path, names: Sequence[str], output: Path | None, limit: int | None, repeats: int, at_once: int, warn: Warn
 ) -> tuple[Path, ScoreSummary]:
     scorers, source = [load_scorer(name) for name in dict.fromkeys(names)], source.resolve()
+    secrets = Secrets.of(Settings())
     if output is None:
         output = next(path for n in count(1) if not (path := Path(f"{source}-rescore-{n}")).exists())
     if output.resolve().is_relative_to(source):
@@ -56,7 +60,7 @@ def rescore(
         try:
             with (output / "scores.jsonl").open("xb") as file, ThreadPoolExecutor(at_once) as threads:
                 file.write(jsontext.dumps(_SCORES_HEADER) + b"\n")
-                scoring = _Scoring(scorers, repeats, at_once, file, threads)
+                scoring = _Scoring(scorers, repeats, at_once, file, threads, secrets)
                 asyncio.run(scoring.run(subjects))
         except OSError as error:
             raise UserError(f"cannot write to {output}: {error.strerror}") from None
@@ -70,14 +74,17 @@ def rescore(
         first_error=next(errors, None),
         scores=[row for scorer in scorers for row in _rows(scorer.name, scored)],
     )
+    summary = without_keys(summary, secrets)
     summary.save(output / "summary.json")
     return output, summary
 
 
 class _Scoring:
-    def __init__(self, scorers: list[Scorer], repeats: int, at_once: int, file: IO[bytes], threads: Executor) -> None:
+    def __init__(
+        self, scorers: list[Scorer], repeats: int, at_once: int, file: IO[bytes], threads: Executor, secrets: Secrets
+    ) -> None:
         self._calls = [(scorer, repeat) for scorer in scorers for repeat in range(repeats)]
-        self._at_once, self._file, self._threads = at_once, file, threads
+        self._at_once, self._file, self._threads, self._secrets = at_once, file, threads, secrets
         self._room = asyncio.Semaphore(at_once)
         self.scored: list[tuple[Subject, list[Score]]] = []
 
@@ -88,7 +95,8 @@ class _Scoring:
         for subject, trial in subjects:
             calls = [] if subject.status == "errored" else self._calls
             scores = list(await asyncio.gather(*(self._score(scorer, trial, repeat) for scorer, repeat in calls)))
-            self._file.write(jsontext.dumps_struct({**msgspec.structs.asdict(subject), "scores": scores}) + b"\n")
+            line = msgspec.to_builtins({**msgspec.structs.asdict(subject), "scores": scores})
+            self._file.write(jsontext.dumps(self._secrets.removed_from(line)) + b"\n")
             self._file.flush()  # a judge's calls cost money: an interruption keeps those that ended
             self.scored.append((subject, scores))
 

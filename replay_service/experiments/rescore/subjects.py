@@ -12,8 +12,8 @@ from replay_service.errors import UserError
 from replay_service.experiments.prompts import prompt_of
 from replay_service.experiments.recordings import Recordings, are_those_of, open_library
 from replay_service.experiments.sweep_folder import Sweep, SweepFolder, Trial
-from replay_service.library.index import Library
-from replay_service.library.load import LoadReport, load
+from replay_service.library.load import LoadReport
+from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
 
 Warn = Callable[[str], None]
@@ -41,13 +41,13 @@ def subjects_in(source: Path, cleanup: ExitStack, warn: Warn) -> Subjects:
     folder = SweepFolder(source)
     if not folder.settings_file.exists():
         loaded = LoadReport()
-        recordings = Recordings(cleanup.enter_context(Library(load([source], loaded))))
+        recordings = Recordings(cleanup.enter_context(open_library(Settings(paths=(source,)), loaded)))
         if loaded.skipped or loaded.warnings:
             counts = f"{len(loaded.skipped)} skipped files or rollouts and {len(loaded.warnings)} warnings"
             warn(f"the recordings loaded with {counts}: `replay-service inspect` lists them")
         return _recorded(recordings)
     sweep = folder.sweep()
-    if missing := len(sweep.trials) * len(sweep.settings.levels) - sum(1 for _ in folder.trials(sweep)):
+    if missing := len(sweep.trials) * len(sweep.levels) - sum(1 for _ in folder.trials(sweep)):
         raise UserError(f"the sweep in {source} lacks {missing} trials: finish it with `sweep --resume`")
     known = _recordings_of(sweep, folder, cleanup, warn)
     return (_swept(folder, trial, known) for trial in folder.trials(sweep))

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import tempfile
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from replay_service.agents import PROFILES
-from replay_service.agents.common.harness import PinnedTrial, Relauncher, TrialResult, end_of_file
+from replay_service.agents.common.harness import PinnedTrial, Relaunch, Relauncher, TrialResult, end_of_file
 from replay_service.errors import UserError
 from replay_service.experiments.sweep.level import LevelRun
 from replay_service.experiments.sweep.pairing import Pairing, paired
 from replay_service.experiments.sweep.results import ResultFinder, recorded_result
-from replay_service.experiments.sweep_folder import PASSING_REWARD, Job, Planned, Trial
+from replay_service.experiments.sweep_folder import NO_MODEL_CALL, PASSING_REWARD, Job, Planned, Sweep, Trial
 from replay_service.jsontext import without_surrogates
 from replay_service.process.guarded import Ending
 
@@ -29,11 +30,15 @@ def relauncher_named(name: str) -> Relauncher:
     return relauncher
 
 
+def relaunch_of(sweep: Sweep) -> Relaunch:
+    return Relaunch(arguments=sweep.command[1:], directory=Path(sweep.directory), passed=sweep.pass_env)
+
+
 async def run_jobs(level: LevelRun) -> None:
     """The user's own harness takes one number of attempts, so it runs once for each number that tasks lack."""
-    if level.sweep.settings.harness:
+    if level.sweep.harness:
         if level.pending:
-            await _PinnedJob(level, relauncher_named(level.sweep.settings.harness)).run()
+            await _PinnedJob(level, relauncher_named(level.sweep.harness)).run()
         return
     by_task: defaultdict[str, list[Planned]] = defaultdict(list)
     for planned in level.pending:
@@ -58,8 +63,8 @@ class _JobRun(ABC):
         self._over = False
 
     @abstractmethod
-    def _prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
-        """The harness's command, and its own variables."""
+    def _prepare(self, scratch: Path) -> tuple[Sequence[str], Mapping[str, str]]:
+        """The harness's command, and its own variables. `scratch` is for input that may hold a secret."""
 
     @abstractmethod
     async def _finish_trials(self, cause_of_missing: str | None) -> None:
@@ -68,7 +73,7 @@ class _JobRun(ABC):
     async def run(self) -> None:
         level = self._level
         self._work.mkdir(parents=True)
-        harness = asyncio.create_task(self._run_harness(*self._prepare()))
+        harness = asyncio.create_task(self._run_harness())
         try:
             while not (await asyncio.wait([harness], timeout=_POLL_SECONDS))[0]:
                 self._results += [] if self._over else self._finder.new_results(final=False)
@@ -79,7 +84,7 @@ class _JobRun(ABC):
                 await harness
         ending = harness.result()
         cause = ending.error or f"the harness exited with {ending.exit_code} and left no result for this trial"
-        if level.sweep.settings.harness and ending.exit_code and not self._finder.has_found_any:
+        if level.sweep.harness and ending.exit_code and not self._finder.has_found_any:
             last_lines = "\n".join((end_of_file(self._log) or "").splitlines()[-_QUOTED_LINES:])
             raise UserError(f"the harness failed before any trial ended. {self._log} ends:\n{last_lines}")
         await self._finish_trials("; ".join([cause, *self._finder.unreadable[:1]]))
@@ -87,22 +92,24 @@ class _JobRun(ABC):
             concurrency=level.concurrency,
             run=self._run,
             exit_code=ending.exit_code,
-            error=ending.error,
-            uncounted_results=[result.instance_id for result in self._results],
+            error=ending.error and level.secrets.removed(ending.error),
+            uncounted_results=[level.secrets.removed(result.instance_id) for result in self._results],
             other_calls=await level.service.take_calls(self._run),
         ).save(self._folder / "job.json")
 
-    async def _run_harness(self, command: Sequence[str], variables: Mapping[str, str]) -> Ending:
+    async def _run_harness(self) -> Ending:
         level = self._level
-        environment = level.service.environment(self._run) | {
-            "REPLAY_RUN_ID": self._run,
-            "REPLAY_CONCURRENCY": str(level.concurrency),
-            **variables,
-        }
-        async with level.launcher.run(command, environment, self._log) as ending:
-            # Before the harness is stopped: what it writes of the trials that we cut off is no verdict.
-            self._results += self._finder.new_results(final=True)
-            self._over = True
+        with tempfile.TemporaryDirectory(prefix="replay-service-") as scratch:
+            command, variables = self._prepare(Path(scratch))
+            environment = level.service.environment(self._run) | {
+                "REPLAY_RUN_ID": self._run,
+                "REPLAY_CONCURRENCY": str(level.concurrency),
+                **variables,
+            }
+            async with level.launcher.run(command, environment, self._log) as ending:
+                # Before the harness is stopped: what it writes of the trials that we cut off is no verdict.
+                self._results += self._finder.new_results(final=True)
+                self._over = True
         return ending
 
     def _save(self, pairing: Pairing, run: str, cause_of_missing: str | None) -> None:
@@ -127,6 +134,9 @@ class _JobRun(ABC):
             trial.error = result.exception or "its result holds no single reward"
             if result.reward is not None:
                 trial.status, trial.error = "passed" if result.reward >= PASSING_REWARD else "failed", None
+                if pairing.may_have_no_calls:
+                    trial.status, trial.reward = "errored", None
+                    trial.error = f"this or another trial of its task {NO_MODEL_CALL}"
             if result.reward != planned.recorded_reward:
                 recorded = recorded_result(planned.source)
                 trial.verifier_output = result.verifier_output
@@ -142,10 +152,10 @@ class _DealtJob(_JobRun):
         super().__init__(level)
         self._waiting, self._attempts = tasks, attempts
 
-    def _prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
+    def _prepare(self, scratch: Path) -> tuple[Sequence[str], Mapping[str, str]]:
         task_list = self._folder / "tasks.txt"
         task_list.write_bytes(without_surrogates("".join(f"{task}\n" for task in self._waiting)).encode())
-        return self._level.sweep.settings.command, {
+        return self._level.sweep.command, {
             "REPLAY_ATTEMPTS": str(self._attempts),
             "REPLAY_TASKS_FILE": str(task_list),
             "REPLAY_JOB_DIR": str(self._work),
@@ -173,27 +183,31 @@ class _PinnedJob(_JobRun):
             run, task = level.new_run_id(), re.sub(r"[^A-Za-z0-9_-]+", "-", planned.instance.rpartition("/")[2])
             self._waiting[f"{task[:32].strip('_-') or 'task'}__{run[-12:]}"] = planned, run
 
-    def _prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
-        level, settings = self._level, self._level.sweep.settings
+    def _prepare(self, scratch: Path) -> tuple[Sequence[str], Mapping[str, str]]:
+        level, sweep = self._level, self._level.sweep
         trials = [
             PinnedTrial(
                 name=name,
                 recorded_log=Path(planned.source or ""),
                 variables=level.service.base_urls(run, planned.instance, planned.attempt),
-                summaries_before=None if settings.forwards else _summarised_turns(level, planned),
+                summaries_before=None if sweep.settings.forwards else _summarised_turns(level, planned),
             )
             for name, (planned, run) in self._waiting.items()
         ]
-        launch = self._relauncher.prepare(trials, level.concurrency, self._folder, self._work, Path(settings.directory))
-        program, *arguments = settings.command
-        return [program, *launch.arguments, *arguments], launch.variables
+        environment = level.service.environment(self._run)
+        launch = self._relauncher.prepare(
+            relaunch_of(sweep), trials, level.concurrency, scratch, self._work, environment
+        )
+        return [sweep.command[0], *launch.arguments, *sweep.command[1:]], launch.variables
 
     async def _finish_trials(self, cause_of_missing: str | None) -> None:
         results = {result.folder.name: result for result in self._results}
         for name in [name for name in self._waiting if cause_of_missing or name in results]:
             planned, run = self._waiting.pop(name)
             calls = await self._level.service.take_calls(run)
-            self._save(Pairing(planned, results.get(name), calls=calls), run, cause_of_missing)
+            # An agent in the harness's own process may have taken the job's URL, and not its trial's.
+            shared = not calls and self._level.service.holds_calls(self._run, planned.instance)
+            self._save(Pairing(planned, results.get(name), calls=calls, calls_shared=shared), run, cause_of_missing)
 
 
 def _summarised_turns(level: LevelRun, planned: Planned) -> list[int]:

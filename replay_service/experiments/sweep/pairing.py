@@ -1,6 +1,6 @@
 """Where a task's recordings were dealt: which of them each result replayed, and which calls were its own."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -23,6 +23,7 @@ class Pairing:
     by_reward: bool = False
     calls: list[JournalCall] = field(default_factory=list)
     calls_shared: bool = False
+    may_have_no_calls: bool = False  # some trial of those that share their calls made none
 
 
 def paired(
@@ -87,5 +88,7 @@ def _share_out(calls: list[JournalCall], pairings: list[Pairing]) -> None:
             pairing.calls = by_attempt[pairing.planned.attempt]
         return
     pairings[0].calls = calls
+    callers = max(Counter(call.turn for call in calls).values(), default=0)  # at most: each made the first call
+    verdicts = sum(pairing.result is not None and pairing.result.reward is not None for pairing in pairings)
     for pairing in pairings:
-        pairing.calls_shared = True
+        pairing.calls_shared, pairing.may_have_no_calls = bool(calls), 0 < callers < verdicts

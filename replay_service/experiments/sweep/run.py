@@ -2,31 +2,37 @@
 
 import asyncio
 import resource
-import secrets
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from secrets import token_hex
 from typing import Protocol
 
 from replay_service.errors import UserError
 from replay_service.experiments.recordings import Recordings, are_those_of, files_sha256, open_library
 from replay_service.experiments.report.figures import Report, report_of_sweep
-from replay_service.experiments.sweep.jobs import relauncher_named, run_jobs
+from replay_service.experiments.sweep.jobs import relaunch_of, relauncher_named, run_jobs
 from replay_service.experiments.sweep.level import LevelRun
 from replay_service.experiments.sweep.plan import plan
-from replay_service.experiments.sweep.service import sweep_service
+from replay_service.experiments.sweep.service import SweepService, sweep_service
 from replay_service.experiments.sweep.trials import run_trials
-from replay_service.experiments.sweep_folder import LOCKS, Planned, Slot, Sweep, SweepFolder, SweepSettings, Trial
+from replay_service.experiments.sweep.unsaved import as_saved
+from replay_service.experiments.sweep_folder import LOCKS, NO_MODEL_CALL, Planned, Slot, Sweep, SweepFolder, Trial
 from replay_service.files.documents import make_fresh_folder
 from replay_service.library.load import LoadReport
+from replay_service.process.environment import withheld
 from replay_service.process.guarded import Launcher
+from replay_service.secrets import Secrets
 
 _TRIAL_GRACE_SECONDS = 5
 _JOB_GRACE_SECONDS = 30  # a harness has containers to take down
 _SPARE_DESCRIPTORS = 64
+_DESCRIPTORS_PER_TRIAL = 6  # a lifeline, the output and the log, for the agent and for the verifier
+_TRIALS_WITHOUT_A_CALL = 3  # once so many have ended, and none has called the service, the sweep stops
 
 
 class Progress(Protocol):
@@ -38,30 +44,32 @@ class Progress(Protocol):
 @dataclass(frozen=True)
 class SweepResult:
     report: Report
-    settings: SweepSettings
     was_complete: bool = False  # a resume found nothing to do
 
 
-def start(settings: SweepSettings, output: Path, progress: Progress, upstream: Mapping[str, str]) -> SweepResult:
-    """`upstream` has the service's variables for a real model. They may hold a key, so they are never saved."""
-    folder, loaded = SweepFolder(output), LoadReport()
-    _check_output(folder, settings)
-    with open_library(settings, loaded) as library, _disk_errors(folder):
+class _NobodyCallsError(Exception):
+    """The agent does not use the service, and perhaps uses a real model."""
+
+
+def start(sweep: Sweep, folder: SweepFolder, progress: Progress) -> SweepResult:
+    """Adds the recordings' digests and the trials to `sweep`, and runs it."""
+    loaded = LoadReport()
+    _check_output(folder, sweep)
+    with open_library(sweep.settings, loaded) as library, _disk_errors(folder):
         recordings = Recordings(library)
-        trials = plan(settings, recordings)
-        sweep = Sweep(id=secrets.token_hex(4), settings=settings, recordings_sha256=recordings.sha256(), trials=trials)
-        sweep.files_sha256 = files_sha256(settings)
-        _tell_what_is_left_out(loaded, trials, progress)
-        if settings.harness:
-            logs, directory = [Path(planned.source or "") for planned in trials], Path(settings.directory)
-            for warning in relauncher_named(settings.harness).check(logs, settings.command[1:], directory):
+        sweep.trials = plan(sweep, recordings)
+        sweep.recordings_sha256, sweep.files_sha256 = recordings.sha256(), files_sha256(sweep.settings)
+        _tell_what_is_left_out(loaded, sweep.trials, progress.warn)
+        if sweep.harness:
+            logs = [Path(planned.source or "") for planned in sweep.trials]
+            for warning in relauncher_named(sweep.harness).check(relaunch_of(sweep), logs):
                 progress.warn(warning)
         make_fresh_folder(folder.path, LOCKS)
         with folder.locked() as held:
-            _check_output(folder, settings)  # another sweep may have come and gone
-            sweep.save(folder.settings_file)
+            _check_output(folder, sweep)  # another sweep may have come and gone
+            as_saved(sweep, Secrets.of(sweep.settings)).save(folder.settings_file)
             try:
-                return _SweepRun(sweep, folder, progress).to_the_end(recordings, held, upstream)
+                return _SweepRun(sweep, folder, progress).to_the_end(recordings, held)
             except UserError:
                 if not (folder.path / "levels").exists():  # the service refused an option: free the name again
                     shutil.rmtree(folder.journal, ignore_errors=True)
@@ -69,86 +77,104 @@ def start(settings: SweepSettings, output: Path, progress: Progress, upstream: M
                 raise
 
 
-def resume(path: Path, progress: Progress, upstream: Mapping[str, str]) -> SweepResult:
-    folder = SweepFolder(path)
-    sweep = folder.sweep()
+def resume(folder: SweepFolder, progress: Progress, restore: Callable[[Sweep], Sweep]) -> SweepResult:
+    """`restore` adds what the sweep's file does not hold. It is called only if a trial is left to run."""
+    saved = folder.sweep()
     with _disk_errors(folder), folder.locked() as held:
-        run = _SweepRun(sweep, folder, progress)
-        if not any(map(run.pending, sweep.settings.levels)):
-            return SweepResult(run.save_results(), sweep.settings, was_complete=True)
-        if not Path(sweep.settings.directory).is_dir():
-            raise UserError(f"the sweep's commands ran in {sweep.settings.directory}, which is gone")
+        if sum(trial.status != "errored" for trial in folder.trials(saved)) == len(saved.trials) * len(saved.levels):
+            return SweepResult(_save_results(folder), was_complete=True)
+        sweep = restore(saved)
+        if not Path(sweep.directory).is_dir():
+            raise UserError(f"the sweep's commands ran in {sweep.directory}, which is gone")
         with open_library(sweep.settings, LoadReport()) as library:
             recordings = Recordings(library)
             if not are_those_of(sweep, folder, recordings, progress.warn):
                 raise UserError(
-                    f"the recordings in {', '.join(sweep.settings.paths)} have changed since the sweep began: "
-                    "restore them, or start a new sweep"
+                    f"the recordings in {', '.join(map(str, sweep.settings.paths))} have changed since the sweep "
+                    "began: restore them, or start a new sweep"
                 )
-            return run.to_the_end(recordings, held, upstream)
+            return _SweepRun(sweep, folder, progress).to_the_end(recordings, held)
 
 
 class _SweepRun:
     def __init__(self, sweep: Sweep, folder: SweepFolder, progress: Progress) -> None:
+        sweep.settings = replace(sweep.settings, api_key=f"sk-replay-{token_hex(16)}")
         self._sweep, self._folder, self._progress = sweep, folder, progress
+        self._secrets = Secrets.of(sweep.settings)
         self._finished: dict[Slot, str] = {}
         self._errors: dict[Slot, list[str]] = {}
+        self._first_tries = 0  # that have ended
+        self._was_called = False  # before this run
         for trial in folder.trials(sweep):
+            self._was_called |= bool(trial.calls)
             if trial.status == "errored":
                 self._errors[Slot(trial.concurrency, trial.number)] = [*trial.earlier_errors, trial.error or ""]
             else:
                 self._finished[Slot(trial.concurrency, trial.number)] = trial.status
 
-    def pending(self, concurrency: int) -> list[Planned]:
-        return [planned for planned in self._sweep.trials if Slot(concurrency, planned.number) not in self._finished]
-
-    def to_the_end(self, recordings: Recordings, held: int, upstream: Mapping[str, str]) -> SweepResult:
-        _allow_descriptors(2 * min(max(self._sweep.settings.levels), len(self._sweep.trials)) + _SPARE_DESCRIPTORS)
+    def to_the_end(self, recordings: Recordings, held: int) -> SweepResult:
+        sweep = self._sweep
+        _allow_descriptors(_DESCRIPTORS_PER_TRIAL * min(max(sweep.levels), len(sweep.trials)) + _SPARE_DESCRIPTORS)
+        if names := [name for name in withheld(sweep.settings) if name not in sweep.pass_env]:
+            self._progress.warn(
+                f"these may lead to a real model, so the agent gets them only with --pass-env: {', '.join(names)}"
+            )
         try:
-            asyncio.run(self._run_levels(recordings, held, upstream))
+            with suppress(_NobodyCallsError):  # the report says so, and what to check
+                asyncio.run(self._run_levels(recordings, held))
         except KeyboardInterrupt:
-            self.save_results()
+            _save_results(self._folder)
             raise
-        return SweepResult(self.save_results(), self._sweep.settings)
+        return SweepResult(_save_results(self._folder))
 
-    def save_results(self) -> Report:
-        report = report_of_sweep(self._folder)
-        report.save(self._folder.results_file)
-        return report
-
-    async def _run_levels(self, recordings: Recordings, held: int, upstream: Mapping[str, str]) -> None:
-        sweep, folder, settings = self._sweep, self._folder, self._sweep.settings
-        grace = _JOB_GRACE_SECONDS if settings.job else _TRIAL_GRACE_SECONDS
-        launcher = Launcher(Path(settings.directory), settings.timeout, grace, [held])
-        async with sweep_service(settings, folder, held, upstream) as service:
+    async def _run_levels(self, recordings: Recordings, held: int) -> None:
+        sweep, folder, secrets = self._sweep, self._folder, self._secrets
+        grace = _JOB_GRACE_SECONDS if sweep.job else _TRIAL_GRACE_SECONDS
+        launcher = Launcher(Path(sweep.directory), sweep.timeout, grace, [held], secrets)
+        async with sweep_service(sweep, folder, held) as service:
             await asyncio.sleep(0)  # a Ctrl-C while the service loaded takes effect here
-            for concurrency in settings.levels:
+            finish = partial(self._finish, service)
+            for concurrency in sweep.levels:
                 kept = Counter(status for slot, status in self._finished.items() if slot.concurrency == concurrency)
                 self._progress.level_started(concurrency, kept, len(sweep.trials))
-                pending = self.pending(concurrency)
-                level = LevelRun(concurrency, pending, sweep, folder, recordings, service, launcher, self._finish)
-                await (run_jobs(level) if settings.job else run_trials(level))
+                pending = [trial for trial in sweep.trials if Slot(concurrency, trial.number) not in self._finished]
+                level = LevelRun(concurrency, pending, sweep, folder, recordings, service, launcher, secrets, finish)
+                await (run_jobs(level) if sweep.job else run_trials(level))
 
-    def _finish(self, planned: Planned, trial: Trial) -> None:
+    def _finish(self, service: SweepService, planned: Planned, trial: Trial) -> None:
+        if trial.status != "errored" and not (trial.calls or trial.calls_shared):  # its verdict is not of a replay
+            trial.status, trial.reward = "errored", None
+            trial.error = ": ".join(filter(None, [NO_MODEL_CALL, trial.exception]))
         trial.earlier_errors = self._errors.get(Slot(trial.concurrency, trial.number), [])
+        for text in "error", "earlier_errors", "exception", "verifier_output", "recorded_verifier_output":
+            setattr(trial, text, self._secrets.removed_from(getattr(trial, text)))
         self._folder.save_trial(planned, trial)
         self._progress.trial_ended(trial, planned)
+        self._first_tries += not trial.earlier_errors  # so a resume gets past tasks that never start
+        if self._first_tries >= _TRIALS_WITHOUT_A_CALL and not (self._was_called or service.was_called):
+            raise _NobodyCallsError
 
 
-def _check_output(folder: SweepFolder, settings: SweepSettings) -> None:
+def _save_results(folder: SweepFolder) -> Report:
+    report = report_of_sweep(folder)
+    report.save(folder.results_file)
+    return report
+
+
+def _check_output(folder: SweepFolder, sweep: Sweep) -> None:
     if folder.settings_file.exists():
         raise UserError(f"{folder.path} holds a sweep already: continue it with --resume, or choose another folder")
-    for path in settings.paths:
-        if folder.path.is_relative_to(Path(path).resolve()):
+    for path in sweep.settings.paths:
+        if folder.path.is_relative_to(path.resolve()):
             raise UserError(f"{folder.path} is inside {path}, where trials' logs would be taken for recordings")
 
 
-def _tell_what_is_left_out(loaded: LoadReport, trials: list[Planned], progress: Progress) -> None:
+def _tell_what_is_left_out(loaded: LoadReport, trials: list[Planned], warn: Callable[[str], None]) -> None:
     if loaded.skipped or loaded.warnings:
         counts = f"{len(loaded.skipped)} skipped files or rollouts and {len(loaded.warnings)} warnings"
-        progress.warn(f"the recordings loaded with {counts}: `replay-service inspect` lists them")
+        warn(f"the recordings loaded with {counts}: `replay-service inspect` lists them")
     if without := [planned.instance for planned in trials if not planned.has_prompt]:
-        progress.warn(
+        warn(
             f"the log has no prompt for {len(without)} of {len(trials)} trials, such as {without[0]}: "
             "their REPLAY_PROMPT_FILE holds only `# Task: <id>`"
         )

@@ -1,11 +1,10 @@
 """The service of a sweep: how trials reach it, and which calls each of them made."""
 
 import asyncio
-import ipaddress
-import secrets
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
@@ -13,17 +12,20 @@ import httpx
 
 from replay_service import jsontext
 from replay_service.errors import UserError
-from replay_service.experiments.sweep_folder import SweepFolder, SweepSettings
+from replay_service.experiments.sweep_folder import Sweep, SweepFolder, owns
 from replay_service.files import journal
-from replay_service.process.environment import inherited, pointing_at
-from replay_service.process.service import ServiceProcess, metric_in, running_service
+from replay_service.process.environment import agent_environment, pointing_at
+from replay_service.process.service import ServiceProcess, metric_in, running_service, serve_command
 
 _ANSWER_SECONDS = 120
 
 
 class SweepService:
-    def __init__(self, process: ServiceProcess, client: httpx.AsyncClient, url: str, key: str, folder: Path) -> None:
-        self._process, self._client, self._url, self._key, self._folder = process, client, url, key, folder
+    def __init__(
+        self, process: ServiceProcess, client: httpx.AsyncClient, url: str, sweep: Sweep, folder: Path
+    ) -> None:
+        self._process, self._client, self._url, self._sweep, self._folder = process, client, url, sweep, folder
+        self.was_called = False  # by any trial or harness, as far as the journal has been read
         self._read_to: dict[Path, int] = {}
         self._calls: defaultdict[str | None, list[journal.JournalCall]] = defaultdict(list)
         self._reading = asyncio.Lock()
@@ -32,14 +34,13 @@ class SweepService:
         self._read_to.update({path: path.stat().st_size for path in files})
 
     def environment(self, run: str, instance: str | None = None, attempt: int | None = None) -> dict[str, str]:
-        """Ours, with every variable that points an agent at a model pointing here."""
-        url = self._url_of(run, instance, attempt)
-        return inherited() | pointing_at(url, self._key) | {"REPLAY_API_KEY": self._key}
+        sweep, url = self._sweep, self._url_of(run, instance, attempt)
+        return agent_environment(url, sweep.settings, sweep.pass_env) | {"REPLAY_API_KEY": sweep.settings.api_key or ""}
 
     def base_urls(self, run: str, instance: str, attempt: int | None) -> dict[str, str]:
         """Just the variables that hold a URL."""
         url = self._url_of(run, instance, attempt)
-        return {name: value for name, value in pointing_at(url, self._key).items() if value.startswith(url)}
+        return {name: value for name, value in pointing_at(url, "").items() if value.startswith(url)}
 
     def _url_of(self, run: str, instance: str | None, attempt: int | None) -> str:
         url = f"{self._url}/runs/{quote(run, safe='')}"
@@ -53,11 +54,16 @@ class SweepService:
             await self._flush()
             for call in self._new_calls():
                 self._calls[call.run].append(call)
+                self.was_called |= owns(self._sweep, call.run)
         calls = self._calls.pop(run, [])
         if instance is not None:
             self._calls[run] = [call for call in calls if call.instance != instance]
             calls = [call for call in calls if call.instance == instance]
         return sorted(calls, key=lambda call: call.started)
+
+    def holds_calls(self, run: str, instance: str) -> bool:
+        """Among those that have been read, and not taken."""
+        return any(call.instance == instance for call in self._calls.get(run, []))
 
     async def _flush(self) -> None:
         try:
@@ -82,47 +88,23 @@ class SweepService:
 
 
 @asynccontextmanager
-async def sweep_service(
-    settings: SweepSettings, sweep: SweepFolder, held: int, upstream: Mapping[str, str]
-) -> AsyncIterator[SweepService]:
-    folder, key = sweep.journal, f"sk-replay-{secrets.token_hex(16)}"
-    earlier_files = list(folder.glob(journal.FILE_PATTERN))
-    arguments = [
-        "serve",
-        f"--host={listening_host(settings)}",
-        f"--port={settings.port}",
-        f"--journal={folder}",
-        "--shutdown-grace=0",
-        f"--task-pattern={settings.task_pattern}",
-        *(f"--task={glob}" for glob in settings.tasks),
-        *(f"--exclude-task={glob}" for glob in settings.excluded_tasks),
-        *(["--include-errored"] if settings.include_errored else []),
-        *settings.serve_options,
-        *([f"--output={sweep.live_runs}"] if settings.keeps_live_runs else []),
-        *settings.paths,
-    ]
-    with running_service(
-        arguments, {"REPLAY_API_KEY": key, **(upstream if settings.forwards else {})}, guarded=True, held=[held]
-    ) as process:
+async def sweep_service(sweep: Sweep, folder: SweepFolder, held: int) -> AsyncIterator[SweepService]:
+    earlier_files, settings = list(folder.journal.glob(journal.FILE_PATTERN)), sweep.settings
+    live_runs = folder.live_runs if settings.forwards and settings.workers == 1 else None
+    served = replace(settings, journal=folder.journal, output=live_runs, shutdown_grace=0)
+    if not settings.forwards:  # the shell may name an upstream all the same
+        served = replace(served, upstream=None, upstream_api_key=None, upstream_proxy=None)
+    arguments, variables = serve_command(served)
+    with running_service(arguments, variables, guarded=True, held=[held]) as process:
         url = process.url
-        if host := settings.reachable_host:
+        if host := sweep.reachable_host:
             url = f"http://{f'[{host}]' if ':' in host else host}:{urlsplit(url).port}"
         async with httpx.AsyncClient(
-            base_url=process.url, headers={"x-api-key": key}, trust_env=False, timeout=_ANSWER_SECONDS
+            base_url=process.url,
+            headers={"x-api-key": settings.api_key or ""},
+            trust_env=False,
+            timeout=_ANSWER_SECONDS,
         ) as client:
-            service = SweepService(process, client, url, key, folder)
+            service = SweepService(process, client, url, sweep, folder.journal)
             service.pass_over(earlier_files)
             yield service
-
-
-def listening_host(settings: SweepSettings) -> str:
-    """Loopback, unless trials come from elsewhere."""
-    if settings.host:
-        return settings.host
-    if settings.reachable_host in (None, "localhost"):
-        return "127.0.0.1"
-    try:
-        address = ipaddress.ip_address(settings.reachable_host or "")
-    except ValueError:
-        return "0.0.0.0"
-    return str(address) if address.is_loopback else "::" if address.version == 6 else "0.0.0.0"

@@ -1,9 +1,11 @@
 """Runs a level trial by trial: the agent, then the verifier."""
 
 import asyncio
-import os
+import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
 
 from replay_service.agents.common.harness import end_of_file
 from replay_service.experiments.calls import is_miss
@@ -11,13 +13,15 @@ from replay_service.experiments.prompts import prompt_of
 from replay_service.experiments.sweep.level import LevelRun
 from replay_service.experiments.sweep_folder import Planned, Trial
 from replay_service.jsontext import without_surrogates
+from replay_service.process.environment import without_private_options
 from replay_service.process.guarded import Ending
 
 
 async def run_trials(level: LevelRun) -> None:
     async def work(waiting: Iterator[Planned]) -> None:
         for planned in waiting:
-            level.finish(planned, await _run_trial(level, planned))
+            with ExitStack() as cleanup:
+                level.finish(planned, await _run_trial(level, planned, cleanup))
 
     waiting = iter(level.pending)
     try:
@@ -28,14 +32,18 @@ async def run_trials(level: LevelRun) -> None:
         raise errors.exceptions[0] from None
 
 
-async def _run_trial(level: LevelRun, planned: Planned) -> Trial:
+async def _run_trial(level: LevelRun, planned: Planned, cleanup: ExitStack) -> Trial:
     assert planned.attempt is not None
-    settings, run = level.sweep.settings, level.new_run_id()
+    sweep, run = level.sweep, level.new_run_id()
     folder = level.folder.trial_folder(level.concurrency, planned) / run
     work, prompt_file, log = folder / "work", folder / "prompt.txt", folder / "agent.log"
     work.mkdir(parents=True)
     prompt = prompt_of(level.recordings.trajectory(planned.instance, planned.attempt))
-    prompt_file.write_bytes(without_surrogates(prompt or f"# Task: {planned.instance}").encode())
+    prompt = without_surrogates(prompt or f"# Task: {planned.instance}")
+    prompt_file.write_bytes((kept := level.secrets.removed(prompt)).encode())
+    if kept != prompt:  # the agent needs the task as it was recorded
+        prompt_file = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="replay-service-")), "prompt.txt")
+        prompt_file.write_bytes(prompt.encode())
     variables = {
         "REPLAY_INSTANCE_ID": planned.instance,
         "REPLAY_ATTEMPT": str(planned.attempt),
@@ -46,15 +54,16 @@ async def _run_trial(level: LevelRun, planned: Planned) -> Trial:
     }
     environment = level.service.environment(run, planned.instance, planned.attempt)
     started, verifier = time.time(), Ending()
-    async with level.launcher.run(settings.command, environment | variables, log) as agent:
-        if settings.verify and not agent.error:
+    async with level.launcher.run(sweep.command, environment | variables, log) as agent:
+        if sweep.verify and not agent.error:
             # The verifier keeps the user's own model variables: a judge's calls are in no recording.
-            async with level.launcher.run(settings.verify, os.environ | variables, folder / "verify.log") as verifier:
+            own = without_private_options() | variables
+            async with level.launcher.run(sweep.verify, own, folder / "verify.log") as verifier:
                 pass
         ended = time.time()
     calls = await level.service.take_calls(run)
     error = agent.error or (verifier.error and f"the verifier {verifier.error}")
-    passed = verifier.exit_code == 0 if settings.verify else agent.exit_code == 0 and not any(map(is_miss, calls))
+    passed = verifier.exit_code == 0 if sweep.verify else agent.exit_code == 0 and not any(map(is_miss, calls))
     return Trial(
         concurrency=level.concurrency,
         number=planned.number,
@@ -70,5 +79,5 @@ async def _run_trial(level: LevelRun, planned: Planned) -> Trial:
         directory=level.relative(work),
         log=level.relative(log),
         calls=calls,
-        verifier_output=end_of_file(folder / "verify.log") if settings.verify and not passed else None,
+        verifier_output=end_of_file(folder / "verify.log") if sweep.verify and not passed else None,
     )
