@@ -1,166 +1,79 @@
-"""When two messages are the same. The loader, the recorder and the matcher all ask here.
+"""Digests of messages and histories, and the values that change from run to run.
 
-Identities and digests are Python's own hashes. They hold within one process and its forks, and are never stored.
+Digests are xxh3, so they are the same in every process, and the catalog stores them.
 """
 
 import re
+from array import array
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from msgspec import Struct
-from msgspec.structs import astuple
+from xxhash import xxh3_64_intdigest
 
 from replay_service import jsontext
-from replay_service.errors import UserError
-from replay_service.trajectory import Message, ToolCall
-
-Mask = Callable[[str], str]
+from replay_service.trajectory import Fields, Message, ToolCall
 
 SYSTEM, USER, ASSISTANT, TOOL = b"suat"
 ROLE_LETTERS = {"system": SYSTEM, "user": USER, "assistant": ASSISTANT, "tool": TOOL}
-_MASKED = "\u2026"
-
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
-_WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6}"
-_TIME = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[APap][Mm]\b)?(?: ?(?:Z|UTC|GMT)\b|[+-]\d\d:?\d\d)?"
-_DATE = (
-    r"\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[/.]\d\d?[/.]\d{4}"
-    rf"|{_MONTH}\.? +\d\d?(?:st|nd|rd|th)?(?:,? \d{{4}}| {_TIME}(?: \d{{4}})?)|\d\d?(?:st|nd|rd|th)? {_MONTH},? \d{{4}}"
-)
-# Each pattern has something cheap to look for first, since most text holds none of it.
-_VOLATILE = [
-    (re.compile(r"-[0-9a-fA-F]{4}-"), re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")),
-    # A temporary folder, but not the name of a file in it.
-    (
-        re.compile(r"/(?:tmp|var/folders)/"),
-        re.compile(
-            r"(?<![\w/])(?:/private)?/(?:tmp|var/tmp|var/folders)/(?:[\w.@+=\u2026-]+/)*(?:tmp[\w.]*|[\w@+=\u2026-]++(?!\.\w))?"
-        ),
-    ),
-    (re.compile(r"(?:call|toolu)_"), re.compile(r"\b(?:call|toolu)_(?=[a-zA-Z_]*\d)\w+")),
-    (
-        re.compile(r"\d(?:\d\d\d|:\d\d)"),
-        re.compile(
-            rf"(?<![\w:.])(?:(?:{_WEEKDAY},? )?(?:{_DATE})(?:[T ]{_TIME})?(?:,? \(?{_WEEKDAY}\b\)?)?|{_TIME})(?!\d)"
-        ),
-    ),
-]
+MASK = "\u2026"
 
 
-def identity(message: Message, mask: Mask | None = None) -> int:
-    """Role, text, calls with their parsed arguments, and attachments.
-
-    With a `mask` it is the loose form: all text goes through the mask, and call ids do not count.
-    """
-    if mask is None:
-        if message.role != "assistant":
-            return hash((message.role, message.text, message.call_id or "", message.attachments))
-        digest = hash((message.text.strip(), message.attachments))
-        for call in message.calls:
-            digest = hash((digest, call.id, call.name, arguments_of(call)))
-        return digest
-    digest = hash((message.role, mask(message.text).strip()))
-    for call in message.calls:
-        digest = hash((digest, "call", call.name, mask(arguments_of(call))))
-    for attached in message.attachments:
-        digest = hash((digest, attached.kind, mask(attached.content)))
-    return digest
+def digest(value: Any) -> int:
+    """Of bytes, or of plain values. It fits a signed 64-bit integer."""
+    return xxh3_64_intdigest(value if isinstance(value, bytes) else jsontext.canonical(value)) >> 1
 
 
-def unmasked(text: str) -> str:
-    """The mask that leaves out call ids alone."""
-    return text
+def digest_of_all(digests: Iterable[int]) -> int:
+    return digest(array("q", digests).tobytes())
+
+
+def identity(message: Message, with_ids: bool = True) -> int:
+    """Of all but its `fields`."""
+    calls = [(with_ids and call.id, call.name, arguments_of(call)) for call in message.calls]
+    attached = [(attachment.kind, attachment.content) for attachment in message.attachments]
+    return digest(
+        (message.role, message.text, calls, attached, (with_ids and message.call_id) or "", bool(message.is_error))
+    )
+
+
+def fields_digest(fields: Fields) -> int:
+    return digest(fields) if fields else 0
 
 
 def arguments_of(call: ToolCall) -> str:
-    """As most agents serialise them anew, the spelling does not count."""
-    return jsontext.arguments_text({"input": call.arguments}) if call.freeform else _canonical(call.arguments)
-
-
-@lru_cache(maxsize=256)
-def _canonical(arguments: str) -> str:
+    """Without their spacing and the order of their keys, which most agents change."""
+    if call.freeform:
+        return jsontext.arguments_text({"input": call.arguments})
     try:
-        return jsontext.canonical(jsontext.loads(arguments or "{}")).decode()
+        return jsontext.canonical(jsontext.loads(call.arguments or "{}")).decode()
     except ValueError:
-        return arguments
-
-
-def mask_of(ignored: Iterable[str] = ()) -> Mask:
-    """Hides what changes from run to run: `ignored` patterns, UUIDs, temporary paths, call ids, dates and times."""
-    try:
-        patterns = [re.compile(pattern, re.MULTILINE) for pattern in ignored]
-    except re.error as error:
-        raise UserError(f"--ignore {error.pattern!r} is not a regular expression: {error}") from None
-
-    def mask(text: str) -> str:
-        for pattern in patterns:
-            text = pattern.sub("", text)
-        for sign, pattern in _VOLATILE:
-            if sign.search(text):
-                text = pattern.sub(_MASKED, text)
-        return text
-
-    return mask
-
-
-def chained(digest: int, value: int) -> int:
-    return hash((digest, value))
-
-
-class Digests(Struct, frozen=True, gc=False):
-    """What a history comes to. Each can be extended message by message."""
-
-    messages: int = 0  # all but system messages
-    replies: int = 0
-    system: int = 0
-    tail: int = 0  # the messages after the last reply
-    reply_count: int = 0
-
-    def extended(self, roles: Iterable[int], identities: Iterable[int]) -> "Digests":
-        """`chained`, written out: this runs for every message of every request."""
-        messages, replies, system, tail, count = astuple(self)
-        for role, value in zip(roles, identities, strict=True):
-            if role == SYSTEM:
-                system = hash((system, value))
-                continue
-            messages = hash((messages, value))
-            if role == ASSISTANT:
-                replies, tail, count = hash((replies, value)), 0, count + 1
-            else:
-                tail = hash((tail, value))
-        return Digests(messages, replies, system, tail, count)
+        return call.arguments
 
 
 class History(NamedTuple):
-    """A request's messages by their identities. A message itself is fetched only where those differ."""
+    """A request's messages by their digests. A message itself is read only where those differ."""
 
     roles: bytes  # a letter for each
-    identities: Sequence[int]
+    identities: list[int]
+    fields: list[int]
     message: Callable[[int], Message]
 
     @classmethod
     def of(cls, messages: Sequence[Message]) -> "History":
         roles = bytes([ROLE_LETTERS[message.role] for message in messages])
-        return cls(roles, list(map(identity, messages)), messages.__getitem__)
-
-    def digests(self) -> Digests:
-        return Digests().extended(self.roles, self.identities)
-
-    def digests_around_replies(self) -> tuple[list[int], list[int]]:
-        """For each reply, the digest of the messages before it, and of those with it."""
-        before, after, digest = [], [], 0
-        for role, value in zip(self.roles, self.identities, strict=True):
-            if role == ASSISTANT:
-                before.append(digest)
-            if role != SYSTEM:
-                digest = chained(digest, value)
-            if role == ASSISTANT:
-                after.append(digest)
-        return before, after
+        return cls(
+            roles, list(map(identity, messages)), [fields_digest(m.fields) for m in messages], messages.__getitem__
+        )
 
     def messages(self, positions: Iterable[int], role: int | None = None) -> list[Message]:
         return [self.message(position) for position in positions if role in (None, self.roles[position])]
+
+    def with_role(self, role: int) -> list[int]:
+        return [position for position, letter in enumerate(self.roles) if letter == role]
+
+    def replies(self) -> list[int]:
+        """Their identities."""
+        return [value for role, value in zip(self.roles, self.identities, strict=True) if role == ASSISTANT]
 
     def opening(self) -> range:
         """The positions before the first reply."""
@@ -175,37 +88,87 @@ class History(NamedTuple):
 
     def steps(self) -> list[range]:
         """The opening, and then each reply with what follows it."""
-        starts = [0, *(position for position, role in enumerate(self.roles) if role == ASSISTANT)]
+        starts = [0, *self.with_role(ASSISTANT)]
         return list(map(range, starts, [*starts[1:], len(self.roles)]))
 
     def system_text(self) -> str:
-        return "\n".join([self.message(position).text for position, role in enumerate(self.roles) if role == SYSTEM])
+        return "\n".join([self.message(position).text for position in self.with_role(SYSTEM)])
 
-    def up_to(self, stop: int) -> "History":
-        return History(self.roles[:stop], self.identities[:stop], self.message)
+    def part(self, start: int, stop: int | None = None) -> "History":
+        span = slice(start, stop)
+        return History(self.roles[span], self.identities[span], self.fields[span], lambda n: self.message(start + n))
+
+    def followed_by(self, other: "History") -> "History":
+        if not (size := len(self.roles)):
+            return other
+        return History(
+            self.roles + other.roles,
+            self.identities + other.identities,
+            self.fields + other.fields,
+            lambda position: self.message(position) if position < size else other.message(position - size),
+        )
 
     def after(self, messages: Sequence[Message]) -> "History":
         """With `messages` put in front."""
-        first, count = History.of(messages), len(messages)
-
-        def message(position: int) -> Message:
-            return messages[position] if position < count else self.message(position - count)
-
-        return History(first.roles + self.roles, [*first.identities, *self.identities], message)
+        return History.of(messages).followed_by(self)
 
     def continued_by(self, added: "History") -> "History":
         """For a request that names the reply before it. Its own system prompt replaces the earlier one."""
-        new_system = int(added.roles[:1] == b"s")
-        skipped = int(new_system and self.roles[:1] == b"s")
-        known = new_system + len(self.roles) - skipped
+        if added.roles[:1] != b"s":
+            return self.followed_by(added)
+        return added.part(0, 1).followed_by(self.part(int(self.roles[:1] == b"s"))).followed_by(added.part(1))
 
-        def message(position: int) -> Message:
-            if new_system <= position < known:
-                return self.message(position - new_system + skipped)
-            return added.message(position if position < new_system else position - known + new_system)
 
-        return History(
-            added.roles[:new_system] + self.roles[skipped:] + added.roles[new_system:],
-            [*added.identities[:new_system], *self.identities[skipped:], *added.identities[new_system:]],
-            message,
-        )
+class ValuePattern(NamedTuple):
+    """A kind of value. Where `pattern` has a group, that is the value, and the rest only surrounds it."""
+
+    pattern: re.Pattern[str]
+    sign: re.Pattern[str] | None = None  # quicker to look for, and most text holds none
+
+    def find(self, text: str) -> list[str]:
+        return [found[found.lastindex or 0] for found in self.pattern.finditer(text)] if self._may_be_in(text) else []
+
+    def replace(self, text: str, new: Callable[[str], str]) -> str:
+        def replaced(found: re.Match[str]) -> str:
+            start, stop = found.span(found.lastindex or 0)
+            return text[found.start() : start] + new(text[start:stop]) + text[stop : found.end()]
+
+        return self.pattern.sub(replaced, text) if self._may_be_in(text) else text
+
+    def _may_be_in(self, text: str) -> bool:
+        return self.sign is None or self.sign.search(text) is not None
+
+
+def masked(text: str, kinds: Iterable[ValuePattern]) -> str:
+    for kind in kinds:
+        text = kind.replace(text, lambda value: MASK)
+    return text
+
+
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
+_WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6}"
+_TIME = r"[012]?\d:[0-5]\d(?::\d\d(?:[.,]\d+)?)?(?: ?[APap][Mm]\b)?(?: ?(?:Z|UTC|GMT)\b|[+-]\d\d:?\d\d)?"
+_DATE = (
+    r"\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[/.]\d\d?[/.]\d{4}"
+    rf"|{_MONTH}\.? +\d\d?(?:st|nd|rd|th)?(?:,? \d{{4}}| {_TIME}(?: \d{{4}})?)|\d\d?(?:st|nd|rd|th)? {_MONTH},? \d{{4}}"
+)
+DATES = ValuePattern(
+    re.compile(
+        rf"(?<![\w:.])(?:(?:{_WEEKDAY},? )?(?:{_DATE})(?:[T ]{_TIME})?(?:,? \(?{_WEEKDAY}\b\)?)?"
+        rf"|(?<!\w\[){_TIME})(?!\d)"
+    ),
+    sign=re.compile(r"\d(?:\d\d\d|:\d\d)"),
+)
+UUIDS = ValuePattern(
+    re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"), sign=re.compile(r"-[0-9a-fA-F]{4}-")
+)
+# A temporary folder, but not the name of a file in it.
+TMP = ValuePattern(
+    re.compile(
+        r"(?:(?<![\w/])|(?<=\\n))(?:/private)?/(?:tmp|var/tmp|var/folders)"
+        r"(?:/[\w.@+=\u2026-]+(?=/)|/tmp\w+|/[\w@+=\u2026-]++(?!\.\w))+"
+    ),
+    sign=re.compile(r"/(?:tmp|var/folders)/"),
+)
+_CALL_IDS = ValuePattern(re.compile(r"\b(?:call|toolu)_(?=[a-zA-Z_]*\d)\w+"), sign=re.compile(r"_\w*\d"))
+DATES_AND_IDS = (UUIDS, TMP, _CALL_IDS, DATES)

@@ -37,7 +37,7 @@ def loads_as(data: bytes, shape: type[T]) -> T:
 
 def convert(value: Any, shape: type[T]) -> T:
     """Validate parsed JSON. A count may be written 5.0 or "5", as after a trip through a data frame."""
-    return msgspec.convert(value, shape, strict=False)
+    return msgspec.convert(value, shape, strict=False, str_keys=True)
 
 
 def dumps(value: Any) -> bytes:
@@ -58,7 +58,12 @@ def dumps_struct(value: Any) -> bytes:
     try:
         return _on_one_line(msgspec.json.encode(value))
     except UnicodeEncodeError:
-        return dumps(msgspec.to_builtins(value))
+        return dumps(msgspec.to_builtins(value, str_keys=True))
+
+
+def plain(value: Any) -> Any:
+    """Structs as dicts, and sets as sorted lists."""
+    return msgspec.to_builtins(value, order="deterministic")
 
 
 def canonical(value: Any) -> bytes:

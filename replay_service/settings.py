@@ -18,6 +18,7 @@ DivergencePolicy = Literal["continue", "stop", "error", "forward"]
 FaultKind = Literal["429", "500", "503", "cut", "stall"]
 
 DEFAULT_TASK_PATTERN = r"# Task:\s*(\S+)"
+NAMED_FRESH_VALUES = ("dates", "uuids", "tmp", "agent")
 _HOUR_MS = 3_600_000
 
 
@@ -142,11 +143,23 @@ class Settings:
     ] = None
     strict: Annotated[
         bool,
-        Option("Answer with an error if a request's prompts, tools, model or tool results are not the recorded ones."),
+        Option("Answer with an error if a request differs from the recorded one in anything."),
     ] = False
     ignore: Annotated[
         tuple[str, ...],
         Option("Ignore matching text when a request is compared with a recorded one. Repeatable.", "REGEX", _ALL),
+    ] = ()
+    ignore_field: Annotated[
+        tuple[str, ...],
+        Option("Do not compare this field of a request, of a tool or of a history item. Repeatable.", "NAME"),
+    ] = ()
+    fresh: Annotated[
+        tuple[str, ...],
+        Option(
+            "Values that are new in each run: dates, uuids, tmp, agent, or a pattern. They are no difference, "
+            "and a reply that quotes an old one gets the new one. Repeatable. A sweep has agent, uuids and tmp.",
+            "WHAT",
+        ),
     ] = ()
 
     upstream: Annotated[
@@ -214,7 +227,7 @@ class Settings:
         64 << 20
     )
     send_timeout: Annotated[
-        float, Option("Drop a client that stops reading for this long.", "SECONDS", _ALL, 0.001)
+        float, Option("Drop a client that stops reading or sending for this long.", "SECONDS", _ALL, 0.001)
     ] = 60
     shutdown_grace: Annotated[float, Option("How long replies may go on after SIGTERM.", "SECONDS", _SERVERS, 0)] = 30
     log_format: Annotated[Literal["text", "json"], Option("How log lines are written.", None, _SERVERS)] = "text"

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from replay_service import jsontext
 
@@ -15,13 +16,15 @@ Count = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0, le=1e11)]
 Role = Literal["system", "user", "assistant", "tool"]
 FinishReason = Literal["stop", "tool_calls", "length", "content_filter", "pause"]  # pause: the client is to ask again
-Tool = dict[str, Any]  # {"name", "description", "parameters"}
+Tool = dict[str, Any]  # "name", "description", "parameters", and any other field of its definition
+Fields = dict[str, str]  # those of a history item that we have no name for: each as JSON, or a hash of a long one
 Native = dict[str, dict[str, Any]]  # by API, the fields that came beside those that we have names for
 JsonPath = tuple[str | int, ...]
 
 OTHER_API = "other"  # stands for the API of a call on a route that we do not know
-# Clients add, drop or change these when they send an item again.
-_BOOKKEEPING = ("id", "status", "cache_control", "internal_chat_message_metadata_passthrough")
+# Of an item, but no part of what it says. A message's `fields` have the others.
+IDS = ("id", "call_id", "tool_call_id", "tool_use_id")
+BOOKKEEPING = ("status", "cache_control", "internal_chat_message_metadata_passthrough")
 
 
 class _Value(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -70,7 +73,7 @@ class Attachment(_Value, frozen=True):
     @classmethod
     def of(cls, item: Mapping[str, Any]) -> "Attachment":
         fields = {name: value for name, value in item.items() if name != "type" and value is not None}
-        essential = {name: value for name, value in fields.items() if name not in _BOOKKEEPING} or fields
+        essential = {name: value for name, value in fields.items() if name not in ("id", *BOOKKEEPING)} or fields
         return cls(str(item.get("type") or min(essential, default="")), jsontext.abridged(essential))
 
 
@@ -97,6 +100,10 @@ class Message(_Value, frozen=True, tag="message"):
     is_error: bool | None = None
     exit_code: int | None = None
     attachments: tuple[Attachment, ...] = ()
+    fields: Fields = {}
+
+    def __hash__(self) -> int:
+        return hash((self.role, self.text, self.call_id))
 
 
 class Kept(_Value, frozen=True, tag="kept"):
@@ -111,9 +118,13 @@ class Ask(_Value, frozen=True):
 
     api: str
     model: str | None = None
-    seed: int | None = None
-    shape: str | None = None  # a hash of the demanded output format, and of what `Tool` lacks of the tools
-    options: dict[str, str | float | bool] = {}  # all else, with a hash for each value that is no number or flag
+    options: dict[str, Any] = {}  # every other field that asks something of the model
+    stream: bool = False
+    include_usage: bool = False
+    choices: int = 1
+    # Only in a turn from version 2: what that did not keep, and its hash of the output format and the tools' settings.
+    lacks: tuple[str, ...] = ()
+    shape: str | None = None
 
 
 class Column(_Value, frozen=True):
@@ -196,6 +207,7 @@ class Turn(_Value, frozen=True):
     ask: Ask | None = None
     wire: Wire | None = None  # if there is one, the fields above are a view of it
     unread: bool = False  # `wire` holds no reply that we can read: an error, or that of another route
+    fields: dict[int, Fields] = {}  # by position, for earlier messages that this request sent with other `fields`
 
     @property
     def is_error(self) -> bool:
@@ -234,16 +246,9 @@ class Turn(_Value, frozen=True):
                 messages += history[entry.start : entry.stop]
             else:
                 messages.append(entry)
+        for position, fields in self.fields.items():
+            messages[position] = replace(messages[position], fields=fields)
         return messages
-
-
-class Removal(_Value, frozen=True, order=True):
-    """Enough to know again, in a request, a text that `--redact` took out."""
-
-    before: str  # the characters around it, with 0 for each digit, and a line feed for the text's start or end
-    after: str
-    length: Annotated[int, Meta(ge=1)]
-    check: str  # a few digits of its hash
 
 
 class Trajectory(_Value, frozen=True):
@@ -263,8 +268,6 @@ class Trajectory(_Value, frozen=True):
     scope: str | None = None  # equal for runs that the recorder got under one session header and run label
     cut_short: bool = False  # its harness stopped the agent, which had not finished
     lacks: tuple[str, ...] = ()  # as `Profile.log_lacks`, where this log holds less than its agent's own
-    removed: tuple[Removal, ...] = ()  # they apply to every request, whichever trajectory holds them
-    alias: str | None = None  # pins and --task take it too, unless it is another task's id
 
     @property
     def linear(self) -> bool:

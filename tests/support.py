@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from replay_service.catalog.store import Catalog
 from replay_service.dialects.chat import write_message
 from replay_service.files import recording
 from replay_service.files.history import Transcript
@@ -70,6 +71,13 @@ def chat_body(messages, **fields):
 def store(path, *trajectories):
     recording.write(path, trajectories)
     return path
+
+
+def catalog_of(trajectories, **settings):
+    catalog = Catalog(Settings(**settings))
+    with catalog.changing():
+        catalog.add(Path("given"), trajectories)
+    return catalog
 
 
 def wait_until(condition, seconds=20):

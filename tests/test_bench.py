@@ -9,7 +9,7 @@ from itertools import count
 
 import pytest
 import uvloop
-from support import result, store, task, trajectory, turn, user
+from support import catalog_of, result, store, task, trajectory, turn, user
 from upstreams import SSE, Answer, answer_with, mock_upstream
 
 from replay_service.cli.bench import _print
@@ -23,7 +23,6 @@ from replay_service.experiments.bench.prompts import PromptCounter
 from replay_service.experiments.bench.results import is_saturated, times_of
 from replay_service.experiments.bench.runner import Bench, BenchPlan, Capacity, endpoint
 from replay_service.experiments.bench.sessions import sessions_of
-from replay_service.library.index import Library
 from replay_service.pacing import script
 from replay_service.pacing.pieces import split_builtin
 from replay_service.trajectory import Timing, Usage
@@ -32,7 +31,7 @@ TASKS = [task(name) for name in "abc"]
 
 
 def sessions(*trajectories, max_trajectories=None, max_turns=None, template=None):
-    with Library(trajectories) as library:
+    with catalog_of(trajectories) as library:
         return sessions_of(library, max_trajectories, max_turns, PromptCounter(split_builtin, template))
 
 

@@ -4,8 +4,8 @@ import json
 
 from support import result, serving, store, text_of, turn, user
 
-from replay_service.library.load import LoadReport, load, load_packed
-from replay_service.library.task import fingerprint
+from replay_service.catalog.keys import fingerprint
+from replay_service.catalog.load import LoadReport, load, load_packed
 from replay_service.trajectory import Usage
 
 CALLS = [{"name": "bash", "arguments": {"command": "é"}}, {"id": "own", "name": "bash", "arguments": "{ }"}]

@@ -11,7 +11,7 @@ import pytest
 from support import SHARED, needs_captures, serving
 from upstreams import SSE, Answer, mock_upstream
 
-from replay_service.library.load import LoadReport, load
+from replay_service.catalog.load import LoadReport, load
 from replay_service.process.service import running_service
 
 pytestmark = needs_captures

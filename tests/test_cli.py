@@ -11,8 +11,8 @@ import sys
 import pytest
 from support import DEMO, events_of, store, task, trajectory, turn, user
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.cli import main
-from replay_service.library.load import LoadReport, load
 from replay_service.secrets import Secrets
 from replay_service.server import logs
 

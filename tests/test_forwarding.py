@@ -4,7 +4,7 @@ import pytest
 from support import history, result, serving, task, text_of, turn, user
 from upstreams import answer_with, mock_upstream
 
-from replay_service.library.load import LoadReport, load
+from replay_service.catalog.load import LoadReport, load
 
 pytestmark = pytest.mark.usefixtures("transport")
 A = task("a", 4)

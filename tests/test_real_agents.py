@@ -21,7 +21,7 @@ from real_agents import (
 from support import DEMO, serving, store, turn
 from upstreams import answer_with, mock_upstream
 
-from replay_service.library.load import LoadReport, load
+from replay_service.catalog.load import LoadReport, load
 from replay_service.process.service import running_service
 from replay_service.trajectory import Reasoning, Text, ToolCall, Trajectory, Turn
 

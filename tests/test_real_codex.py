@@ -7,8 +7,8 @@ from real_agents import ANOTHER_DATE, ONE_DATE, codex_on_openai, run_agent
 from support import serving
 from upstreams import Answer, answer_with, mock_upstream
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.dialects import responses
-from replay_service.library.load import LoadReport, load
 from replay_service.process.service import running_service
 from replay_service.trajectory import Opaque, Text, ToolCall, Turn, Usage
 

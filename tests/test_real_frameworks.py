@@ -5,8 +5,8 @@ from real_agents import ANOTHER_DATE, ONE_DATE, agents_sdk, run_agent, smolagent
 from support import serving, turn
 from upstreams import answer_with, mock_upstream
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.dialects import responses
-from replay_service.library.load import LoadReport, load
 from replay_service.process.service import running_service
 from replay_service.trajectory import ToolCall, Turn
 

@@ -8,7 +8,7 @@ from real_agents import DEMO_REPO, ROOT, TOOLS, Launch, broken_repo, is_fixed, r
 from support import serving, store, turn
 from upstreams import answer_with, mock_upstream
 
-from replay_service.library.load import LoadReport, load
+from replay_service.catalog.load import LoadReport, load
 from replay_service.trajectory import Text, ToolCall, Trajectory, Turn
 
 pytestmark = pytest.mark.more_agents

@@ -13,10 +13,10 @@ import pytest
 from support import ManualClock, chat_body, events_of, serving, text_of, turn, user, wait_until
 from upstreams import SSE, Answer, answer_with, call, mock_upstream
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.dialects import DIALECTS, chat, responses
 from replay_service.dialects.sse import EventReader
 from replay_service.errors import UserError
-from replay_service.library.load import LoadReport, load
 from replay_service.recorder.replies import ReplyReader
 from replay_service.server.run import bind
 from replay_service.trajectory import Text, ToolCall, Turn

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from support import BASH, chat_body, history, result, serving, task, text_of, turn, user, wait_until
 from upstreams import SSE, Answer, answer_with, mock_upstream
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.dialects import DIALECTS, chat, responses
 from replay_service.errors import UserError
-from replay_service.library.load import LoadReport, load
 from replay_service.process.service import running_service
 from replay_service.recorder.calls import Recorder
 from replay_service.server.run import bind

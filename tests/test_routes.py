@@ -12,8 +12,8 @@ from sdk_readers import Sdks
 from support import events_of, serving, task, text_of, trajectory, turn, user
 from upstreams import SSE, Answer, answer_with, call, mock_upstream
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.dialects import DIALECTS, gemini, responses
-from replay_service.library.load import LoadReport, load
 from replay_service.testing import replaying
 
 A = task("a")

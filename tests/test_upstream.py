@@ -20,7 +20,7 @@ import zstandard
 from support import serving, text_of, turn, user
 from upstreams import SSE, Answer, answer_with, mock_upstream
 
-from replay_service.library.load import LoadReport, load
+from replay_service.catalog.load import LoadReport, load
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HI = OK + b"Content-Length: 2\r\n\r\nHi"

@@ -2,14 +2,13 @@
 
 import dataclasses
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from replay_service.agents.common.reader import Packed, Reader
+from replay_service.agents.common.reader import Reader
 from replay_service.agents.harbor.jobs import harbor_trial
 from replay_service.agents.profile import (
     EXIT_CODE,
@@ -20,7 +19,7 @@ from replay_service.agents.profile import (
 from replay_service.dialects.chat import finish_reason_of
 from replay_service.files.history import made_up_call_id
 from replay_service.files.records import LogFile
-from replay_service.jsontext import arguments_text, loads_as
+from replay_service.jsontext import arguments_text
 from replay_service.trajectory import Count, Message, Part, Reasoning, Text, ToolCall, Trajectory, Turn, Usage
 
 _BRIDGE_CODE = re.compile(rf"returncode:\s*{EXIT_CODE}")
@@ -59,42 +58,16 @@ class _StoredRow(Struct, gc=False):
     model: str | None = None
 
 
-def _read(file: LogFile) -> Iterator[Trajectory | Packed]:
-    source = str(file.path)
-
-    def unpack(data: bytes) -> Trajectory:
-        return _trajectory(loads_as(data, _StoredRow), source)
-
+def _read(file: LogFile) -> Iterator[Trajectory]:
     for row in file.records(_StoredRow):
-        if not (row.key or row.instance_id):
+        if not (key := row.key or row.instance_id):
             raise file.error("the row has neither `key` nor `instance_id`")
-        if file.raw is None or not row.turns:
-            yield _trajectory(row, source)
-        else:
-            yield Packed(_header(row, source), _fingerprints(row), file.raw, unpack)
-
-
-def _header(row: _StoredRow, source: str) -> Trajectory:
-    return Trajectory((), row.instance_id, row.key or row.instance_id, row.model or None, "pi", source=source)
-
-
-def _trajectory(row: _StoredRow, source: str) -> Trajectory:
-    turns: list[Turn] = []
-    results: tuple[Message, ...] = ()
-    for number, recorded in enumerate(_playable(row.turns)):
-        turn, results = _turn(recorded, number, results)
-        turns.append(turn)
-    return replace(_header(row, source), turns=tuple(turns), trailing=results)
-
-
-def _fingerprints(row: _StoredRow) -> list[Hashable]:
-    """As `library.task.fingerprint` gives them for the unpacked turns."""
-    return [
-        tuple([(call.id or made_up_call_id(number, place), call.name) for place, call in enumerate(turn.tool_calls)])
-        if turn.tool_calls
-        else (turn.content or "").strip()
-        for number, turn in enumerate(_playable(row.turns))
-    ]
+        turns: list[Turn] = []
+        results: tuple[Message, ...] = ()
+        for number, recorded in enumerate(_playable(row.turns)):
+            turn, results = _turn(recorded, number, results)
+            turns.append(turn)
+        yield Trajectory(tuple(turns), row.instance_id, key, row.model or None, "pi", trailing=results)
 
 
 def _playable(turns: list[_StoredTurn]) -> list[_StoredTurn]:

@@ -86,7 +86,16 @@ class Profile:
     task_templates: tuple[str, ...] = ()  # patterns for its first message, whose group is the task
     opening_marks: tuple[str, ...] = ()  # patterns that give it away at the start of an early message
     compaction_marks: tuple[str, ...] = ()  # patterns for the words with which it brings a summary into a history
-    # What its log does not hold as it was sent: "system" (it has only parts), "tools", "output" or "old output".
+    volatile_fields: tuple[str, ...] = ()  # the names of request or item fields that change from run to run
+    handles: tuple[str, ...] = ()  # patterns whose group is a handle that it makes up, in a result and in a call
+    # What its log does not hold as it was sent, and is therefore no difference. The words, with those of other sources:
+    #   prompts      anything but the replies and the tools' statuses     request     more than a side call's words
+    #   system       the whole system prompt: it has parts, or none       results     a result for every call
+    #   output       tools' output, as the model got it                   old output  that before the last turn's
+    #   boundaries   where one message ends, and the space around it      attachments images, where it has none
+    #   echo         how the agent trims and mends a reply that it sends back
+    #   rewrites     what the agent would have sent without a compaction or a cut stream
+    #   tools, tool settings, model name, options, fields, field NAME, key order
     log_lacks: frozenset[str] = frozenset()
 
     # How it shows a tool's output and status
@@ -124,6 +133,15 @@ class Profile:
         for pattern in self._volatile:
             text = pattern.sub("", text)
         return text
+
+    def without_quoted_output(self, text: str) -> str:
+        for pattern in self.quoted_output:
+            text = re.sub(pattern, "", text)
+        return text
+
+    def tells_of_compaction(self, message: Message) -> bool:
+        """Whether it brings a summary into a history."""
+        return re.search("|".join([*self.compaction_marks, r"\bcompacted\b", "<summary>"]), message.text) is not None
 
     def status_of(self, result: Message, tool: str) -> ToolStatus | None:
         """The status that a tool's result states."""

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from replay_service import jsontext
+from replay_service.catalog.load import LoadReport
+from replay_service.catalog.store import Catalog
 from replay_service.cli.options import with_options
 from replay_service.cli.printing import console, hide, printable
-from replay_service.library.index import Library, Selection
-from replay_service.library.load import LoadReport, load
 from replay_service.open_files import raise_open_file_limit
 from replay_service.secrets import Secrets
 from replay_service.settings import Settings
@@ -120,8 +120,8 @@ def bench(
     settings, report = Settings.of(**options), LoadReport()
     hide(Secrets.of(replace(settings, upstream=url, upstream_api_key=api_key)))
     counter = PromptCounter.load(tokenizer, settings.trust_remote_code) if tokenizer else None
-    with Library(load(paths, report), Selection.of(settings)) as library:
-        sessions = sessions_of(library, max_trajectories, max_turns, counter)
+    with Catalog.of(replace(settings, paths=tuple(paths)), report) as catalog:
+        sessions = sessions_of(catalog, max_trajectories, max_turns, counter)
     for warning in report.warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
     raise_open_file_limit()

@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from replay_service import jsontext
+from replay_service.catalog.load import LoadReport, load
+from replay_service.catalog.readiness import Summary, exposed_in, summaries
+from replay_service.catalog.store import Catalog
 from replay_service.cli.options import with_options
 from replay_service.cli.printing import console, counted, hide, printable
 from replay_service.errors import UserError
 from replay_service.files import recording
-from replay_service.library.index import Library, Selection
-from replay_service.library.load import LoadReport, load
-from replay_service.library.readiness import Summary, exposed_in, summaries
 from replay_service.recorder.redaction import redacted_trajectory
 from replay_service.recorder.tidying import tidied
 from replay_service.secrets import Secrets
@@ -95,13 +95,12 @@ def inspect(
     It prints a row for each recording. PROBLEMS keep it from replaying, and NOTES do not. Both are explained below the
     table.
     """
-    settings, report = Settings.of(**options), LoadReport()
-    trajectories = load(paths, report, include_errored=settings.include_errored, skip_damaged=settings.skip_damaged)
-    with Library(trajectories, Selection.of(settings)) as library:
-        rows = list(summaries(library))
+    settings, report = Settings.of(tuple(paths), **options), LoadReport()
+    with Catalog.of(settings, report) as catalog:
+        rows = list(summaries(catalog))
         report.warnings += [f"{row.key} holds {finding}" for row in rows for finding in row.exposed_keys]
         if show is not None:
-            _show(library, show, as_json, Secrets.of(settings))
+            _show(catalog, show, as_json, Secrets.of(settings))
         elif as_json:
             sys.stdout.buffer.write(jsontext.dumps_struct(rows) + b"\n")
         else:
@@ -142,20 +141,19 @@ def _print_table(rows: list[Summary]) -> None:
     for row in rows:
         name = row.key + (" (sub-agent)" if row.sub_agent else "")
         cells = name, row.agent, row.attempt, row.turns, row.tool_calls, row.completion_tokens, row.reward
-        notes = [problem for problem in row.problems if problem not in row.blocking]
-        findings = ", ".join(row.blocking), ", ".join(notes)
+        findings = ", ".join(row.blocking), ", ".join(row.notes)
         table.add_row(*(printable("-" if cell is None else str(cell)) for cell in cells), *findings)
     console().print(table)
     print(f"\n{counted(len(rows), 'trajectory', 'trajectories')}, {counted(sum(row.turns for row in rows), 'turn')}.")
-    for problem, count in Counter(problem for row in rows for problem in row.problems).items():
+    for problem, count in Counter(problem for row in rows for problem in (*row.blocking, *row.notes)).items():
         print(f"{problem} ({count}): {_PROBLEMS[problem]}.")
 
 
-def _show(library: Library, name: str, as_json: bool, secrets: Secrets) -> None:
-    entries = [entry for entry in library.entries if entry.name == name]
+def _show(catalog: Catalog, name: str, as_json: bool, secrets: Secrets) -> None:
+    entries = [entry for entry in catalog.recordings() if entry.name == name]
     if not entries:
         raise UserError(f"no trajectory has the id {name!r}: the table's first column lists them")
-    trajectories = [redacted_trajectory(library.trajectory(entry.number), secrets) for entry in entries]
+    trajectories = [redacted_trajectory(catalog.trajectory(entry), secrets) for entry in entries]
     if as_json:
         sys.stdout.buffer.write(jsontext.dumps_struct(trajectories) + b"\n")
         return

@@ -68,18 +68,19 @@ def _announce(service: "Service", url: str) -> None:
     for dialect in DIALECTS:
         by_base[url + dialect.vendor.base_path][dialect.vendor.url_variables[0]] = None
     exports = "\n".join("  export " + " ".join(f"{name}={base}" for name in names) for base, names in by_base.items())
-    if service.library is None:
+    if service.catalog is None:
         print(
             f"Recording to {printable(str(service.settings.output))}. Point your agent here:\n\n{exports}\n", flush=True
         )
         return
-    first = next((entry for entry in service.library.entries if entry.turns), service.library.entries[0])
+    recordings = service.catalog.recordings()
+    first = next((recording for recording in recordings if recording.turns), recordings[0])
     body = json.dumps({"model": "replay", "stream": True, "messages": [{"role": "user", "content": "Hello"}]})
     headers = [f"X-Replay-Instance: {quote(first.name, safe=':', errors='replace')}", "Content-Type: application/json"]
     flags = " ".join(f"-H {shlex.quote(header)}" for header in headers)
     key = ' -H "Authorization: Bearer $REPLAY_API_KEY"' if service.settings.api_key else ""
     print(
-        f"Serving {counted(len(service.library.entries), 'trajectory', 'trajectories')}. Point your agent here:\n\n"
+        f"Serving {counted(len(recordings), 'trajectory', 'trajectories')}. Point your agent here:\n\n"
         f"{exports}\n\nOr try it:\n\n  curl -N {url}/v1/chat/completions {flags}{key} -d {shlex.quote(body)}\n",
         flush=True,
     )

@@ -151,6 +151,7 @@ def sweep(
             job, command = True, [_HARBOR, *command]
         _check(job, verify, timeout, reachable_host)
         options["on_end"] = options["on_end"] or "stop"
+        options["fresh"] = list(dict.fromkeys(["agent", "uuids", "tmp", *(options["fresh"] or ())]))
         options["on_repeat"] = options["on_repeat"] or ("next" if job else None)
         if options["tokenizer"] and Path(options["tokenizer"]).exists():  # a resume may start in another directory
             options["tokenizer"] = Path(options["tokenizer"]).resolve()

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from replay_service import jsontext
+from replay_service.dialects.fields import kept
 from replay_service.dialects.sse import SentEvent
 from replay_service.identity import History
 from replay_service.trajectory import (
@@ -34,9 +35,6 @@ Event = tuple[bytes, int]  # a server-sent event, and the tokens in it
 # Replies must not depend on when they are served, and some clients take 0 for "missing".
 _FALLBACK_CREATED = 1_700_000_000
 _NUMBER = re.compile(r"\s*[0-9]{1,18}(?:\.[0-9]*)?\s*")
-# Fields of a request that label it, and ask nothing of the model.
-_LABELS = {"metadata", "client_metadata", "user", "safety_identifier", "prompt_cache_key", "labels"}
-_TOOL_FIELDS = {"type", "name", "description", "parameters", "input_schema", "function", "cache_control"}
 
 
 class InvalidRequest(Exception):
@@ -54,12 +52,13 @@ class CallUrl(NamedTuple):
 
 
 class Request(Struct, frozen=True, kw_only=True):
+    api: str
     history: History
     model: str | None = None
+    tools: tuple[Tool, ...] = ()
+    options: Json = {}  # all other fields, but for carriage
     stream: bool = False
-    tools: Callable[[], tuple[Tool, ...]]  # this and `ask` are worked out only if a recording has them to compare
-    ask: Callable[[], Ask]
-    include_usage: bool = True
+    include_usage: bool = False
     choices: int = 1
     continues: str | None = None  # the id of the reply that holds the earlier history
     as_array: bool = False  # the stream is to be one JSON array
@@ -68,6 +67,11 @@ class Request(Struct, frozen=True, kw_only=True):
     def messages(self) -> list[Message]:
         """This parses the whole history."""
         return self.history.messages(range(len(self.history.roles)))
+
+    def ask(self) -> Ask:
+        """What a recording keeps of it, beside the history and the tools."""
+        options = {name: kept(value, name) for name, value in self.options.items()}
+        return Ask(self.api, self.model, options, self.stream, self.include_usage, self.choices)
 
 
 class Reply(Struct, frozen=True):
@@ -227,8 +231,11 @@ def count_in(source: Any, *path: str) -> int:
 
 
 def tool_of(definition: Mapping[str, Any], schema_field: str = "parameters") -> Tool:
+    others = {name: value for name, value in without(definition, schema_field).items() if value is not None}
+    if others.get("type") == "function":
+        del others["type"]
     name = definition.get("name") or definition.get("type")
-    return {"name": name, "description": definition.get("description"), "parameters": definition.get(schema_field)}
+    return {"name": name, "description": None, "parameters": definition.get(schema_field)} | others
 
 
 def json_arguments(call: ToolCall) -> str:
@@ -243,25 +250,6 @@ def content_of(content: Any) -> tuple[str, tuple[Attachment, ...]]:
     text = text_of(content)
     others = (block for block in content or () if isinstance(block, dict) and "text" not in block)
     return text, tuple(map(Attachment.of, others))
-
-
-def ask_of(
-    api: str, model: str | None, options: Json, tools: Iterable[Json], output_format: Any = None, seed: Any = None
-) -> Ask:
-    """`options` are the request's fields other than history, tools and model. Hashed, a key among them is not kept."""
-    particulars = [{k: v for k, v in tool.items() if k not in _TOOL_FIELDS and v is not None} for tool in tools]
-    shape = [output_format, *filter(None, particulars)]
-    return Ask(
-        api=api,
-        model=model,
-        seed=seed if type(seed) is int else None,
-        shape=jsontext.short_hash(shape) if any(shape) else None,
-        options={
-            name: value if isinstance(value, int | float) and abs(value) < 2**53 else jsontext.short_hash(value)
-            for name, value in options.items()
-            if name not in _LABELS and value is not None and (value or name != "stream")
-        },
-    )
 
 
 def without(fields: Mapping[str, Any], *names: str) -> Json:

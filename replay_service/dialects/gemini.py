@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, assert_never
 
 from replay_service import jsontext
@@ -15,7 +16,6 @@ from replay_service.dialects.base import (
     Request,
     TokenCounter,
     Vendor,
-    ask_of,
     content_of,
     count_in,
     json_arguments,
@@ -30,11 +30,12 @@ from replay_service.dialects.base import (
     with_native,
     without,
 )
+from replay_service.dialects.fields import options_of, other_fields, with_fields
 from replay_service.dialects.sse import SentEvent
 from replay_service.identity import History
 from replay_service.trajectory import (
-    Ask,
     Attachment,
+    Fields,
     FinishReason,
     JsonPath,
     Message,
@@ -77,36 +78,24 @@ def parse(body: bytes, url: CallUrl) -> Request:
     request = _camel_case(optional(request, "generateContentRequest", dict) or request)  # as countTokens has it
     if not (contents := _listed(request, "contents")):
         raise InvalidRequest("`contents` must be a list with at least one message")
-    system = [part for content in _listed(request, "systemInstruction") for part in _listed(content, "parts")]
-    messages = [Message("system", text_of([part])) for part in system]
+    messages = [
+        Message("system", text_of([part]), fields=other_fields([without(content, "parts")], [part]))
+        for content in _listed(request, "systemInstruction")
+        for part in _listed(content, "parts")
+    ]
     if cached := request.get("cachedContent"):
         messages.append(Message("user", attachments=(Attachment.of({"cachedContent": cached}),)))
-    messages += read_contents(contents)
+    messages += [with_fields(message, fields) for message, fields in _messages_in(contents)]
     config = _camel_case(optional(request, "generationConfig", dict) or {})
-    choices = optional(config, "candidateCount", int) or 1
-    tools = [tool for listed in _listed(request, "tools") for tool in _tools_in(listed)]
-
     stream = url.action == "streamGenerateContent"
-
-    def ask() -> Ask:
-        options = without(request | config, "contents", "systemInstruction", "tools", "generationConfig", "seed")
-        output_format = config.get("responseSchema") or config.get("responseJsonSchema")
-        return ask_of(
-            NAME,
-            url.model,
-            options | {"n": config.get("candidateCount"), "stream": stream},
-            tools,
-            output_format,
-            config.get("seed"),
-        )
-
     return Request(
+        api=NAME,
         history=History.of(messages),
         model=url.model,
+        tools=tuple(tool_of(tool) for listed in _listed(request, "tools") for tool in _tools_in(listed)),
+        options=options_of(request | config, "contents", "systemInstruction", "tools", "generationConfig"),
         stream=stream,
-        tools=lambda: tuple(map(tool_of, tools)),
-        ask=ask,
-        choices=choices,
+        choices=optional(config, "candidateCount", int) or 1,
         as_array=stream and b"alt=sse" not in url.query,
     )
 
@@ -120,29 +109,42 @@ def _tools_in(listed: Json) -> Iterator[Json]:
 
 
 def read_contents(contents: Iterable[Mapping[str, Any]]) -> list[Message]:
+    return [message for message, _ in _messages_in(contents)]
+
+
+def _messages_in(contents: Iterable[Mapping[str, Any]]) -> Iterator[tuple[Message, Fields]]:
     """A client may send a streamed reply back as one content for each chunk."""
-    messages: list[Message] = []
-    reply: list[Json] = []
-    for content in contents:
-        parts = _listed(content, "parts")
-        if content.get("role") == "model":
-            reply += parts
+    for from_model, run in groupby(contents, lambda content: content.get("role") == "model"):
+        if from_model:
+            yield from _reply_in(list(run))
             continue
-        messages += [Turn(read_parts(reply)).as_message()] if reply else []
-        reply = []
-        messages += [
-            _read_result(required(part, "functionResponse", dict)) for part in parts if "functionResponse" in part
-        ]
-        if others := [part for part in parts if "functionResponse" not in part]:
-            text, attachments = content_of(others)
-            messages.append(Message("user", text, attachments=attachments))
-    return [*messages, Turn(read_parts(reply)).as_message()] if reply else messages
+        for content in run:
+            parts = _listed(content, "parts")
+            rest = without(content, "parts", *(["role"] if content.get("role") == "user" else []))
+            for part in (part for part in parts if "functionResponse" in part):
+                result = required(part, "functionResponse", dict)
+                names = list(result["response"]) if isinstance(result.get("response"), dict) else None
+                own = without(result, "parts") | {"response": names and sorted(names)}
+                yield _read_result(result), other_fields([rest, without(part, "functionResponse"), own])
+            if others := [part for part in parts if "functionResponse" not in part]:
+                text, attachments = content_of(others)
+                yield Message("user", text, attachments=attachments), other_fields([rest], others)
+
+
+def _reply_in(contents: Sequence[Mapping[str, Any]]) -> Iterator[tuple[Message, Fields]]:
+    if parts := [part for content in contents for part in _listed(content, "parts")]:
+        message, rests = Turn(read_parts(parts)).as_message(), [without(c, "parts", "role") for c in contents]
+        for call in (part for part in parts if "functionCall" in part):
+            inner = optional(call, "functionCall", dict) or {}
+            rests.append(without(call, "functionCall") | without(inner, "name", "args"))
+        others = _joined(part for part in parts if "functionCall" not in part)
+        yield message, other_fields(rests, [{"type": "thinking", **p} if p.get("thought") else p for p in others])
 
 
 def _read_result(result: Json) -> Message:
     response = result.get("response")
     values = list(response.values()) if isinstance(response, dict) else []
-    text = values[0] if len(values) == 1 and isinstance(values[0], str) else jsontext.arguments_text(response)
+    text = values[0] if len(values) == 1 and isinstance(values[0], str) else _as_json(response)
     return Message(
         "tool",
         text,
@@ -150,6 +152,10 @@ def _read_result(result: Json) -> Message:
         is_error=isinstance(response, dict) and bool(response.get("error")),
         attachments=tuple(map(Attachment.of, _listed(result, "parts"))),
     )
+
+
+def _as_json(response: Any) -> str:
+    return jsontext.canonical(response).decode() if isinstance(response, dict) else jsontext.arguments_text(response)
 
 
 def _call_id(call: Mapping[str, Any]) -> str:

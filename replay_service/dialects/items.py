@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from replay_service import jsontext
 from replay_service.dialects.base import InvalidRequest, Json, objects, request_object
-from replay_service.identity import ROLE_LETTERS, History, identity
+from replay_service.identity import ROLE_LETTERS, History, fields_digest, identity
 from replay_service.memo import Memo
 from replay_service.trajectory import Message
 
@@ -24,7 +24,7 @@ Item = Raw | bytes  # the JSON of one element of a request's history
 Entry = TypeVar("Entry")  # an item, or several that are read together
 
 _REMEMBERED_ITEMS = 100_000
-_ROLE_AND_IDENTITY = struct.Struct("=B7xq")
+_SUMMARY = struct.Struct("=B7xqq")  # of a message: its role, its identity, and the digest of its fields
 _skim = Decoder(dict[str, list[Raw] | dict[str, Any] | str | int | float | bool | None]).decode
 
 
@@ -63,7 +63,7 @@ class HistoryReader(Generic[Entry]):
         self._known: Memo[bytes] = Memo(_REMEMBERED_ITEMS)
 
     def __call__(self, entries: Sequence[Entry], keys: Sequence[int]) -> History:
-        summaries, size = self._known.get_all(keys, entries, self._summary), _ROLE_AND_IDENTITY.size
+        summaries, size = self._known.get_all(keys, entries, self._summary), _SUMMARY.size
         joined, parsed = b"".join(summaries), dict[int, Sequence[Message]]()
         starts: list[int] = []  # of each entry in `joined`
 
@@ -75,10 +75,11 @@ class HistoryReader(Generic[Entry]):
                 parsed[number] = self._read(entries[number])
             return parsed[number][position - starts[number] // size]
 
-        return History(joined[::size], memoryview(joined).cast("q")[1::2].tolist(), message)
+        digests = memoryview(joined).cast("q")
+        return History(joined[::size], digests[1::3].tolist(), digests[2::3].tolist(), message)
 
     def _summary(self, entry: Entry) -> bytes:
         summary = b""
         for message in self._read(entry):
-            summary += _ROLE_AND_IDENTITY.pack(ROLE_LETTERS[message.role], identity(message))
+            summary += _SUMMARY.pack(ROLE_LETTERS[message.role], identity(message), fields_digest(message.fields))
         return summary

@@ -17,7 +17,6 @@ from replay_service.dialects.base import (
     Request,
     TokenCounter,
     Vendor,
-    ask_of,
     content_of,
     count_in,
     json_arguments,
@@ -31,10 +30,10 @@ from replay_service.dialects.base import (
     with_native,
     without,
 )
+from replay_service.dialects.fields import options_of, other_fields, with_fields
 from replay_service.dialects.items import HistoryReader, Item, keys_of, object_in, skimmed
 from replay_service.dialects.sse import SentEvent
 from replay_service.trajectory import (
-    Ask,
     FinishReason,
     JsonPath,
     Message,
@@ -85,29 +84,38 @@ class _SpelledInput(dict[str, Any]):
 # Requests
 
 
-_history_of = HistoryReader[Item](lambda item: read_message(object_in(item, "messages")))
-
-
 def parse(body: bytes, url: CallUrl) -> Request:
     request, items = skimmed(body, "messages")
     if not items:
         raise InvalidRequest("`messages` must be a list with at least one message")
     # One message for each system block: agents change the first from call to call.
-    system = [Message("system", text_of([block])) for block in _blocks(request, "system")]
-    history = _history_of(items, keys_of(items)).after(system)
-    model, tools = optional(request, "model", str), objects(request, "tools")
-
-    def ask() -> Ask:
-        output_format = (optional(request, "output_config", dict) or {}).get("format") or request.get("output_format")
-        return ask_of(NAME, model, without(request, "system", "model", "tools"), tools, output_format)
-
+    system = [Message("system", text_of([b]), fields=other_fields([], [b])) for b in _blocks(request, "system")]
     return Request(
-        history=history,
-        model=model,
+        api=NAME,
+        history=_history_of(items, keys_of(items)).after(system),
+        model=optional(request, "model", str),
+        tools=tuple(tool_of(tool, "input_schema") for tool in objects(request, "tools")),
+        options=options_of(request, "system", "model", "tools"),
         stream=bool(optional(request, "stream", bool)),
-        tools=lambda: tuple(tool_of(tool, "input_schema") for tool in tools),
-        ask=ask,
     )
+
+
+def _read_item(item: Item) -> list[Message]:
+    sent = object_in(item, "messages")
+    messages, blocks = read_message(sent), _blocks(sent, "content")
+    results = [block for block in blocks if block.get("type") == "tool_result" and sent["role"] != "assistant"]
+    calls = [block for block in blocks if block.get("type") == "tool_use" and sent["role"] == "assistant"]
+    own = [block for block in blocks if block not in results and block not in calls]
+    pieces: list[tuple[list[Json], Any]] = [
+        ([without(result, "type", "content", "is_error")], result.get("content")) for result in results
+    ]
+    if len(messages) > len(results):
+        pieces.append(([without(call, "type", "name", "input") for call in calls], own))
+    pieces[-1][0].insert(0, without(sent, "role", "content"))
+    return [with_fields(message, other_fields(*piece)) for message, piece in zip(messages, pieces, strict=True)]
+
+
+_history_of = HistoryReader(_read_item)
 
 
 def _blocks(source: Mapping[str, Any], name: str) -> list[dict[str, Any]]:

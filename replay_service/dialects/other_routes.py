@@ -6,8 +6,9 @@ from urllib.parse import parse_qsl, urlencode
 
 from replay_service import jsontext
 from replay_service.dialects.base import Request, without
+from replay_service.dialects.fields import CARRIAGE
 from replay_service.identity import History
-from replay_service.trajectory import OTHER_API, Ask, Message
+from replay_service.trajectory import OTHER_API, Message
 
 _STORED_OBJECTS = re.compile(r"/(?:responses|conversations)/")
 _NOT_PART_OF_THE_CALL = re.compile(  # in the query: credentials and the API's version
@@ -26,9 +27,8 @@ def parse(method: str, route: str, query: bytes, headers: Mapping[str, str], bod
     """The whole call as one message, so that it is matched as any other request is."""
     fields = sorted(field for field in parse_qsl(query.decode("latin-1")) if not _NOT_PART_OF_THE_CALL.search(field[0]))
     line = f"{method} {route}{'?' * bool(fields)}{urlencode(fields)}"
-    ask = Ask(OTHER_API)
     history = History.of([Message("user", f"{line}\n{_content(headers, body)}")])
-    return Request(history=history, tools=tuple, ask=lambda: ask)
+    return Request(api=OTHER_API, history=history)
 
 
 def _content(headers: Mapping[str, str], body: bytes) -> str:
@@ -38,5 +38,6 @@ def _content(headers: Mapping[str, str], body: bytes) -> str:
         if boundary := _BOUNDARY.search(headers.get("content-type", "")):  # it is drawn anew for each request
             body = body.replace(boundary[1].encode("latin-1"), b"")
         return f"sha256:{jsontext.short_hash(body)}" if body else ""
-    labels = "metadata", "client_metadata", "user", "prompt_cache_key"
-    return jsontext.abridged(without(value, *labels) if isinstance(value, dict) else value)
+    return jsontext.abridged(
+        without(value, *(name for name in CARRIAGE if name != "stream")) if isinstance(value, dict) else value
+    )

@@ -37,7 +37,7 @@ def why_unsupported(dialect: Dialect, turn: Turn, stream: bool) -> str | None:
     """What this API cannot carry of a turn, where the client would have to act on it."""
     if turn.wire and turn.wire.api == dialect.name:
         is_fixed = turn.unread and turn.wire.status < 400
-        if is_fixed and turn.ask and bool(turn.ask.options.get("stream")) != stream:
+        if is_fixed and turn.ask and turn.ask.stream != stream:
             return f"the recorded reply can be served only {'unstreamed' if stream else 'as a stream'}"
         return None
     if turn.wire and turn.unread and turn.wire.status < 400:
@@ -55,7 +55,7 @@ def choices_in(dialect: Dialect, turn: Turn) -> int:
     """How many replies the turn can give at once over this API."""
     if not (turn.wire and turn.ask and turn.wire.api == dialect.name):
         return 1
-    return int(turn.ask.options.get("n", 1))
+    return turn.ask.choices
 
 
 def sends_wire(dialect: Dialect, turn: Turn, form: Form) -> bool:
@@ -88,7 +88,7 @@ def render(dialect: Dialect, reply: Reply, form: Form, split: Split, recorded_ti
     if not form.stream:
         return _from_body(dialect, dialect.assemble(events) or {}, reply, form, split)
     gaps = _gaps(turn, events) if recorded_times and not form.as_array else ()
-    if turn.ask and turn.ask.options.get("include_usage") and not reply.include_usage:
+    if turn.ask and turn.ask.include_usage and not reply.include_usage:
         wanted = [not _is_usage_alone(event) for event in events]
         events, gaps = list(compress(events, wanted)), list(compress(gaps, wanted))
     # A client can resume a background stream at an event's number, so those numbers must stay.

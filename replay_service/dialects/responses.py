@@ -17,7 +17,6 @@ from replay_service.dialects.base import (
     Json,
     Reply,
     Request,
-    ask_of,
     content_of,
     count_in,
     native_of,
@@ -30,12 +29,12 @@ from replay_service.dialects.base import (
     with_native,
     without,
 )
+from replay_service.dialects.fields import options_of, other_fields, with_fields
 from replay_service.dialects.items import HistoryReader, Item, keys_of, object_in, skimmed
 from replay_service.dialects.sse import SentEvent
 from replay_service.identity import History
 from replay_service.memo import Memo
 from replay_service.trajectory import (
-    Ask,
     Attachment,
     FinishReason,
     JsonPath,
@@ -71,7 +70,7 @@ _Payload = tuple[str, Json]  # an event's type without "response.", and its fiel
 
 _Source = Literal["m", "c", "t"]  # an input item is the model's, the client's, or a list of tools
 _SOURCES: Memo[_Source] = Memo(100_000)  # by the items' keys
-_RUNS = re.compile("m+|c+")
+_RUNS = re.compile("m+|c")
 
 
 def parse(body: bytes, url: CallUrl) -> Request:
@@ -86,31 +85,28 @@ def parse(body: bytes, url: CallUrl) -> Request:
     if not (items or stored or previous):
         raise InvalidRequest("`input` must be a string or a list of items")
     instructions, model = optional(request, "instructions", str), optional(request, "model", str)
-    history, added_tools = _history_and_tools(items)
-    tools = objects(request, "tools") + added_tools
-
-    def ask() -> Ask:
-        options = without(request, "input", "instructions", "model", "tools", "previous_response_id", "conversation")
-        return ask_of(NAME, model, options, tools, (optional(request, "text", dict) or {}).get("format"))
-
+    history, holders = _history_and_tool_holders(items)
+    request["additional_tools"] = [without(holder, "tools", "id") for holder in holders]
+    # A request that continues another does not take over its instructions, as it does the rest of its history.
+    request["instructions"] = bool(previous and instructions) or None
     return Request(
+        api=NAME,
         history=history.after([*([Message("system", instructions)] if instructions else []), *read_items(stored)]),
         model=model,
+        tools=tuple(tool_of(tool) for holder in (request, *holders) for tool in objects(holder, "tools")),
+        options=options_of(request, "input", "model", "tools", "previous_response_id", "conversation"),
         stream=bool(optional(request, "stream", bool)),
-        tools=lambda: tuple(map(tool_of, tools)),
-        ask=ask,
         continues=previous and previous.removeprefix(_ID_PREFIX),
     )
 
 
-def _history_and_tools(items: Sequence[Item]) -> tuple[History, list[Json]]:
-    """Items from one source that follow each other are read together."""
+def _history_and_tool_holders(items: Sequence[Item]) -> tuple[History, list[Json]]:
+    """The model's items that follow each other are one reply."""
     keys = keys_of(items)
     sources = "".join(_SOURCES.get_all(keys, items, _source_of))
     spans = [slice(*found.span()) for found in _RUNS.finditer(sources)]
     history = _history_of([items[span] for span in spans], [hash(tuple(keys[span])) for span in spans])
-    holders = (jsontext.loads(items[found.start()]) for found in re.finditer("t", sources))
-    return history, [tool for item in holders for tool in objects(item, "tools")]
+    return history, [jsontext.loads(items[found.start()]) for found in re.finditer("t", sources)]
 
 
 def _source_of(unparsed: Item) -> _Source:
@@ -118,7 +114,28 @@ def _source_of(unparsed: Item) -> _Source:
     return "m" if is_model_item(item) else "t" if _kind(item) == "additional_tools" else "c"
 
 
-_history_of = HistoryReader[Sequence[Item]](lambda run: read_items(map(jsontext.loads, run)))
+def _read_run(run: Sequence[Item]) -> list[Message]:
+    items = list(map(jsontext.loads, run))
+    (message,) = read_items(items)
+    rests, blocks = list[Json](), list[Any]()
+    for item in items:
+        kind = _kind(item)
+        if kind == "message":
+            rests.append(without(item, "type", "content", *(["role"] if item["role"] == message.role else [])))
+            content = item.get("content") or ""
+            rests[-1]["empty message"] = (len(items) > 1 and content == "") or None
+            blocks += [content] if isinstance(content, str) else content
+        elif kind in ("function_call", "custom_tool_call"):
+            rests.append(without(item, "name", "arguments", "input", *(["type"] if kind == "function_call" else [])))
+        elif message.role == "tool":
+            rests.append(without(item, "output", *(["type"] if kind == "function_call_output" else [])))
+            blocks += item["output"] if isinstance(item.get("output"), list) else []
+        else:
+            blocks.append(item)
+    return [with_fields(message, other_fields(rests, blocks))]
+
+
+_history_of = HistoryReader(_read_run)
 
 
 def _kind(item: Mapping[str, Any]) -> str:
@@ -153,7 +170,7 @@ def _read_input(item: Mapping[str, Any]) -> Message | None:
     if not kind.endswith("_output"):
         return Message("user", attachments=(Attachment.of(item),))
     output = item.get("output", without(item, "type", "id", "call_id", "status"))
-    text, attachments = (jsontext.arguments_text(output), ()) if isinstance(output, dict) else content_of(output)
+    text, attachments = (jsontext.canonical(output).decode(), ()) if isinstance(output, dict) else content_of(output)
     return Message("tool", text, call_id=optional(item, "call_id", str), attachments=attachments)
 
 

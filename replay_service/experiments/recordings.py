@@ -7,11 +7,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from replay_service import jsontext
+from replay_service.catalog.folders import find_files
+from replay_service.catalog.records import Recording
+from replay_service.catalog.store import Catalog
 from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder
-from replay_service.library.entries import Entry
-from replay_service.library.folders import find_files
-from replay_service.library.index import Library, Selection
-from replay_service.library.load import LoadReport, load
 from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
 
@@ -19,31 +18,26 @@ from replay_service.trajectory import Trajectory
 class Recordings:
     """The recorded attempts of each task. Sub-agents' runs are part of their parents', and no trials."""
 
-    def __init__(self, library: Library) -> None:
-        self._library = library
-        self.attempts: dict[str, dict[int, Entry]] = {}
-        for entry in library.entries:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self.attempts: dict[str, dict[int, Recording]] = {}
+        for entry in catalog.recordings():
             if entry.is_attempt:
                 self.attempts.setdefault(entry.name, {})[entry.attempt] = entry
-        self._names = {entry.alias: entry.name for entry in library.entries if entry.alias}
-
-    def attempts_at(self, instance: str) -> dict[int, Entry]:
-        """An older sweep may name the task by its alias."""
-        return self.attempts.get(self._names.get(instance, instance), {})
 
     def trajectory(self, instance: str, attempt: int) -> Trajectory:
-        return self._library.trajectory(self.attempts_at(instance)[attempt].number)
+        return self._catalog.trajectory(self.attempts[instance][attempt])
 
     def sha256(self) -> str:
         """Of what is served, whichever file it was read from."""
         digest = hashlib.sha256()
-        for entry in self._library.entries:
-            trajectory = replace(self._library.trajectory(entry.number), source=None)
+        for entry in self._catalog.recordings():
+            trajectory = replace(self._catalog.trajectory(entry), source=None)
             digest.update(jsontext.dumps_struct([entry.name, entry.attempt, trajectory]))
         return digest.hexdigest()
 
     def holds(self, planned: Planned) -> bool:
-        attempts = self.attempts_at(planned.instance)
+        attempts = self.attempts.get(planned.instance, {})
         if planned.attempt is None or planned.attempt not in attempts:
             return planned.attempt is None and bool(attempts)
         return planned.source in (None, self.trajectory(planned.instance, planned.attempt).source)
@@ -79,11 +73,3 @@ def _sha256_of(path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return ""
-
-
-def open_library(settings: Settings, report: LoadReport) -> Library:
-    """What the service loads with these settings."""
-    trajectories = load(
-        settings.paths, report, include_errored=settings.include_errored, skip_damaged=settings.skip_damaged
-    )
-    return Library(trajectories, Selection.of(settings))

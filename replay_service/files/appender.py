@@ -76,13 +76,8 @@ class Appender:
             raise
 
     def _raise_version(self, start: bytes) -> None:
-        """An older file's lines stay valid, but an older release must refuse the lines that we add."""
-        if start == recording.HEADER:
-            return
-        if start == recording.Line(format="replay-service", version=1).encode():
-            with self.path.open("r+b") as file:  # our own descriptor can only append
-                file.write(recording.HEADER)
-        else:
+        """An older file's lines stay as they are. A header of our own comes before those that we add."""
+        if start != recording.HEADER:
             self._write(recording.HEADER)
 
     def _mend_tail(self) -> None:

@@ -4,26 +4,33 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from replay_service.identity import History, identity
+from replay_service.identity import History
 from replay_service.trajectory import FinishReason, Kept, Message, ToolCall, Turn
 
 
-def with_request(turn: Turn, request: History, history: Sequence[int]) -> Turn:
-    """`turn` as the answer to `request`, where `history` holds the identities of the history before it."""
-    identities, known = request.identities, len(history)
-    if list(identities[:known]) == list(history):
-        return replace(turn, inputs=tuple(request.messages(range(known, len(identities)))), rewrites=False)
-    positions = {value: position for position, value in reversed(list(enumerate(history)))}
+def with_request(turn: Turn, request: History, history: History) -> Turn:
+    """`turn` as the answer to `request`. Of `history`, the one before it, no message is read."""
+    identities, known = request.identities, len(history.roles)
     inputs: list[Message | Kept] = []
-    for number, value in enumerate(identities):
-        run = inputs[-1] if inputs else None
-        if isinstance(run, Kept) and run.stop < known and history[run.stop] == value:
-            inputs[-1] = Kept(run.start, run.stop + 1)
-        elif value in positions:
-            inputs.append(Kept(positions[value], positions[value] + 1))
-        else:
-            inputs.append(request.message(number))
-    return replace(turn, inputs=tuple(inputs), rewrites=True)
+    kept = dict(enumerate(range(known)))  # from a position in the request to that in the history
+    if rewrites := identities[:known] != history.identities:
+        positions = {value: position for position, value in reversed(list(enumerate(history.identities)))}
+        kept.clear()
+        for number, value in enumerate(identities):
+            run = inputs[-1] if inputs else None
+            if isinstance(run, Kept) and run.stop < known and history.identities[run.stop] == value:
+                inputs[-1], kept[number] = Kept(run.start, run.stop + 1), run.stop
+            elif value in positions:
+                kept[number] = positions[value]
+                inputs.append(Kept(positions[value], positions[value] + 1))
+            else:
+                inputs.append(request.message(number))
+    else:
+        inputs += request.messages(range(known, len(identities)))
+    fields = {
+        new: request.message(new).fields for new, old in kept.items() if request.fields[new] != history.fields[old]
+    }
+    return replace(turn, inputs=tuple(inputs), rewrites=rewrites, fields=fields)
 
 
 class Transcript:
@@ -65,7 +72,7 @@ class Transcript:
         if list(request[:known]) == self._before:
             turn = replace(turn, inputs=tuple(request[known:]))
         else:
-            turn = with_request(turn, History.of(request), list(map(identity, self._before)))
+            turn = with_request(turn, History.of(request), History.of(self._before))
         self._turns.append(turn)
         return turn
 

@@ -9,7 +9,7 @@ from replay_service import jsontext
 from replay_service.files.records import LogFile
 
 FORMAT = "replay-service-journal"
-VERSION = 2
+VERSION = 3
 FILE_PATTERN = "calls-*.jsonl"
 HEADER = jsontext.dumps({"format": FORMAT, "version": VERSION}) + b"\n"
 
@@ -24,7 +24,13 @@ class ToolResult(Struct, omit_defaults=True):
     command: str | None = None  # in version 1, only where status or output differ
     recorded: str | None = None  # the excerpts only where status or output differ
     observed: str | None = None
-    output_changed: bool = False  # by more than dates, host names and the like
+    output_changed: bool = False  # by more than what is excused
+
+
+class JournalDifference(Struct):
+    kind: str
+    turn: int
+    where: str
 
 
 class JournalCall(Struct, kw_only=True):
@@ -46,6 +52,7 @@ class JournalCall(Struct, kw_only=True):
     lag: float = 0.0  # the reply's worst lateness, in seconds
     results: list[ToolResult] = []
     drift: list[str] = []  # as in X-Replay-Drift
+    differences: list[JournalDifference] = []  # all but the tool output that earlier calls brought
 
 
 class JournalLine(Struct, omit_defaults=True):

@@ -95,14 +95,6 @@ class LogFile:
         """
         return self._values(Any)
 
-    def document(self, shape: type[T]) -> T | None:
-        """The file's content, if that is one indented object of this shape. Fields that `shape` lacks cost little."""
-        with self._open() as content:
-            try:
-                return msgspec.json.decode(content.whole(), type=shape) if content.is_indented else None
-            except (ValueError, RecursionError, msgspec.DecodeError):
-                return None
-
     def _values(self, shape: Any) -> Iterator[Any]:
         """Arrays as they are, other values as `shape`."""
         with self._open() as content:

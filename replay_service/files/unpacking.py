@@ -57,11 +57,6 @@ class Unpacked(NamedTuple):
             data += piece
         return data
 
-    @property
-    def is_indented(self) -> bool:
-        """Whether the first line only opens an object, so that the file cannot be JSONL."""
-        return self.start.startswith((b"{\n", b"{\r\n"))
-
     def lines(self) -> Iterator[bytes]:
         """Files joined with `cat` have a BOM at the start of each."""
         if self.encoding.startswith("utf-8"):

@@ -4,20 +4,20 @@ import os
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 
 from cachetools import LRUCache
 
 from replay_service import jsontext
+from replay_service.catalog.records import RecordedCall
+from replay_service.catalog.store import Found
 from replay_service.errors import UserError
-from replay_service.library.cues import Cue
+from replay_service.matching.finding import narrowed
 from replay_service.matching.query import Query
-from replay_service.matching.ranking import narrowed
 
 _REMEMBERED_SESSIONS = 5000  # one that is forgotten here costs a query
 _SCHEMA = """
-CREATE TABLE dealt (run, recording, turn, times, PRIMARY KEY (run, recording, turn)) WITHOUT ROWID;
+CREATE TABLE dealt (run, call, times, PRIMARY KEY (run, call)) WITHOUT ROWID;
 CREATE TABLE sessions (session, family, PRIMARY KEY (session, family)) WITHOUT ROWID;
 """
 
@@ -37,35 +37,36 @@ class Dealer:
         if self._folder:  # a connection must not cross a fork
             self._connections.popitem()[1].close()
 
-    def deal(self, query: Query, cues: Sequence[Cue], families: Sequence[int]) -> Cue:
+    def deal(self, query: Query, equals: list[Found]) -> Found:
         """The one that this run label has had least often. A session stays with the recordings that it has had."""
+        if len(equals) == 1 and not query.session:
+            return equals[0]
         run, session = _label(query.pin.run), query.session and _label((query.pin.run, query.session))
         with self._lock:
-            if len(cues) == 1 and (not session or (session, families[0]) in self._noted):
-                return cues[0]
+            if len(equals) == 1 and (session, equals[0].recording.family) in self._noted:
+                return equals[0]
             with self._database() as database:
                 database.execute("BEGIN IMMEDIATE")
                 had = {
                     family for (family,) in database.execute("SELECT family FROM sessions WHERE session = ?", [session])
                 }
-                choices = narrowed(list(zip(cues, families, strict=True)), lambda choice: choice[1] in had)
-                span = run, min(cue.recording for cue in cues), max(cue.recording for cue in cues)
-                rows = database.execute(
-                    "SELECT recording, turn, times FROM dealt WHERE run = ? AND recording BETWEEN ? AND ?", span
+                span = run, equals[0].call.number, equals[-1].call.number
+                times = dict(
+                    database.execute("SELECT call, times FROM dealt WHERE run = ? AND call BETWEEN ? AND ?", span)
                 )
-                times = {(recording, turn): times for recording, turn, times in rows}
-                cue, family = min(choices, key=lambda choice: times.get((choice[0].recording, choice[0].turn_index), 0))
-                if len(cues) > 1:
-                    self._count(run, cue, 1)
+                choices = narrowed(equals, lambda each: each.recording.family in had)
+                dealt = min(choices, key=lambda each: times.get(each.call.number, 0))
+                if len(equals) > 1:
+                    self._count(run, dealt.call, 1)
                 if session:
-                    database.execute("INSERT OR IGNORE INTO sessions VALUES (?, ?)", [session, family])
-                    self._noted[session, family] = True
-        return cue
+                    database.execute("INSERT OR IGNORE INTO sessions VALUES (?, ?)", [session, dealt.recording.family])
+                    self._noted[session, dealt.recording.family] = True
+        return dealt
 
-    def take_back(self, run: str | None, cue: Cue) -> None:
+    def take_back(self, run: str | None, call: RecordedCall) -> None:
         """The reply did not arrive, so it is dealt again."""
         with self._lock:
-            self._count(_label(run), cue, -1)
+            self._count(_label(run), call, -1)
 
     def close(self) -> None:
         if connection := self._connections.pop(os.getpid(), None):
@@ -73,12 +74,9 @@ class Dealer:
         if self._folder:
             self._folder.cleanup()
 
-    def _count(self, run: str, cue: Cue, change: int) -> None:
-        self._database().execute(
-            "INSERT INTO dealt VALUES (?, ?, ?, ?) "
-            "ON CONFLICT (run, recording, turn) DO UPDATE SET times = times + excluded.times",
-            [run, cue.recording, cue.turn_index, change],
-        )
+    def _count(self, run: str, call: RecordedCall, change: int) -> None:
+        query = "INSERT INTO dealt VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET times = times + excluded.times"
+        self._database().execute(query, [run, call.number, change])
 
     def _database(self) -> sqlite3.Connection:
         if os.getpid() not in self._connections:

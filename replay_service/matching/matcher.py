@@ -1,98 +1,266 @@
-"""Finds the recorded turn that answers a request, by the first of four rules that applies."""
+"""Finds the recorded turn that answers a request: find, align, compare, and here choose."""
 
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache, lru_cache, partial
 
 from replay_service.agents import ANY_AGENT
-from replay_service.identity import ASSISTANT
-from replay_service.library.cues import Cue, Kind
-from replay_service.library.index import Library
-from replay_service.library.replies import is_start_of
-from replay_service.matching import rules, side_calls
-from replay_service.matching.choosing import choose, miss, outcome_of
+from replay_service.catalog.store import Catalog, Found
+from replay_service.identity import TOOL, digest
+from replay_service.matching import side_calls
+from replay_service.matching.comparing import Comparison, Verdict
 from replay_service.matching.dealing import Dealer
-from replay_service.matching.differences import Verdicts
-from replay_service.matching.explaining import Explainer
-from replay_service.matching.outcome import Outcome
+from replay_service.matching.excuses import Excuses
+from replay_service.matching.finding import Finder, narrowed, similarity, with_earlier_history
+from replay_service.matching.fresh import renewed
+from replay_service.matching.nearest import NearestTasks
+from replay_service.matching.outcome import (
+    DIVERGENCES,
+    DRIFTS,
+    PROMPT,
+    REPLY,
+    Difference,
+    Kind,
+    MissReason,
+    Nearest,
+    Outcome,
+)
 from replay_service.matching.query import Query
-from replay_service.matching.ranking import best_of
-from replay_service.matching.search import Search
-from replay_service.matching.tasks import Tasks
-from replay_service.trajectory import Message
+from replay_service.memo import Memo
+from replay_service.settings import Settings
+from replay_service.trajectory import OTHER_API
 
-_MOST_CUTS = 10
+_GRAVEST_FIRST: tuple[Kind, ...] = (*DIVERGENCES, *DRIFTS)
+_DRIFT_BY_WEIGHT: tuple[Kind, ...] = ("task", "system", "tools", "model", "options", "fields", "output")
+_NEARLY_AS_SIMILAR = 0.1
+_REMEMBERED_VERDICTS = 25_000
+_HISTORY_CAUSES = {
+    REPLY: "an assistant turn in the request is not the recorded one",
+    PROMPT: "a user message differs from the recording, or was not recorded",
+}
 _UNRECORDED_SIDE_CALL = "it asks for a title, a summary or a sub-agent's turn that was not recorded"
 
 
 class Matcher:
-    def __init__(self, library: Library, dealer: Dealer | None = None, may_be_live: bool = False) -> None:
-        """`may_be_live`: a real model may have written replies, so one that starts like a recorded one is not it."""
-        self._library, self._dealer, self._may_be_live = library, dealer, may_be_live
-        self._tasks, self._verdicts = Tasks(library), Verdicts()
-        self._explainer = Explainer(library)
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog, self._may_be_live = catalog, settings.forwards
+        self._excuses = cache(partial(Excuses, settings))
+        self._excuses(ANY_AGENT, ANY_AGENT)  # a bad pattern fails now
+        self._verdicts: Memo[Verdict] = Memo(_REMEMBERED_VERDICTS)
+        self._context = lru_cache(1024)(catalog.context)
+        self._nearest = NearestTasks(catalog, self._compare)
 
-    def match(self, query: Query) -> Outcome:
-        search = Search(query, self._library, self._tasks, self._verdicts)
+    def match(self, query: Query, dealer: Dealer | None = None) -> Outcome:
         if query.request.continues:
-            search = rules.with_earlier_history(search)
-        if cues := rules.same_request(search):
-            return choose(search, cues, self._dealer)
-        # A request that is the same but for dates and the like is among the key's cues, and ranks first there.
-        if cues := rules.by_key(search):
-            return self._best_unless_side_call(search, cues)
-        if outcome := self._after_cut_reply(search):
-            return outcome
-        if cues := rules.by_count(search):
-            return self._best_unless_side_call(search, cues)
-        return self._unknown(search)
+            query = with_earlier_history(query, self._catalog)
+        finder, contest = Finder(query, self._catalog), _Contest(query, self._catalog, self._compare)
+        # Each look-up is wider than the one before, and is needed only if that left room for a better candidate.
+        contest.enter(finder.same_request())
+        if contest.best_has(_GRAVEST_FIRST):
+            contest.enter(finder.same_outline())
+        if contest.best_has(DIVERGENCES) or contest.best_is_end:
+            contest.enter(finder.after_last_reply())
+        if (
+            contest.best_has(["history"]) and not self._may_be_live
+        ):  # a real model's reply may start like a recorded one
+            contest.enter(f for f in finder.before_cut_replies() if self._compare(query, f).alignment.cut_replies)
+        if not contest.leaders or contest.lacks_last_reply:
+            contest.enter(finder.at_count())
+        return self._choose(contest, finder, dealer) if contest.leaders else self._unknown(query, finder)
 
-    def match_other_route(self, query: Query) -> Outcome:
-        """Such a call has no history, so only the first rule can apply."""
-        search = Search(query, self._library, self._tasks, self._verdicts)
-        if cues := rules.same_request(search) or rules.loosely_same_other_route(search):
-            return choose(search, cues, self._dealer)
-        route = query.opening[0].text.partition("\n")[0].partition("?")[0]
-        outcome = miss(query, query.pin.instance or route, "unknown_route", "no such call was recorded")
-        outcome.nearest = partial(self._explainer.nearest_task, query, None)
-        return outcome
+    def _compare(self, query: Query, found: Found) -> Comparison:
+        excuses, context = self._excuses(found.recording.profile, query.caller), self._context(found.call.context)
+        return Comparison(query, found, context, self._catalog, excuses, self._verdicts, not self._may_be_live)
 
-    def _best_unless_side_call(self, search: Search, cues: list[Cue]) -> Outcome:
-        """A side call gets its recorded reply or a miss, and never a main turn."""
-        best = best_of(search, cues)
-        if best[-1].kind & Kind.SIDE or not side_calls.stands_in_for(search, best[-1]):
-            return choose(search, best, self._dealer)
-        sides = [cue for cue in search.after_replies(search.task.scope) if cue.kind == Kind.SIDE]
-        if sides := [cue for cue in sides if cue in cues or search.lacks_prompt(cue)]:
-            return choose(search, best_of(search, sides), self._dealer)
-        outcome = outcome_of(search, best[-1]).missed("side_call", _UNRECORDED_SIDE_CALL)
-        outcome.turn, outcome.cue, outcome.results = search.query.digests.reply_count, None, tuple
-        return outcome
-
-    def _after_cut_reply(self, search: Search) -> Outcome | None:
-        """Agents keep the start of a reply whose stream broke, and ask again: once for each break."""
-        starts: list[Message] = []
-        while len(starts) < _MOST_CUTS and not self._may_be_live and (start := search.query.history.last_reply()):
-            history, tail = search.query.history, search.query.tail
-            if ANY_AGENT.prompts_in(tail) or any(message.role == "tool" for message in tail):
-                break
-            starts.append(start)
-            search = search.with_history(history.up_to(history.roles.rindex(ASSISTANT)))
-            main = [cue for cue in rules.by_key(search) if not cue.kind & (Kind.SIDE | Kind.END)][-rules.MOST_READ :]
-            if cues := [cue for cue in main if all(is_start_of(s, search.index.message(cue.reply)) for s in starts)]:
-                outcome = choose(search, best_of(search, cues), self._dealer)
-                outcome.shifted = True
+    def _choose(self, contest: "_Contest", finder: Finder, dealer: Dealer | None) -> Outcome:
+        query, equals = contest.query, contest.equals()
+        first = contest.comparison(equals[-1])
+        if first.call.kind in ("main", "end") and side_calls.stands_in_for(first, self._catalog):
+            contest = _Contest(
+                query, self._catalog, self._compare
+            )  # a side call gets its recorded reply or a miss, and never a main turn
+            contest.enter(found for found in finder.after_last_reply() if found.call.kind == "side")
+            if not (equals := contest.equals()):
+                outcome = self._outcome(first).missed("side_call", _UNRECORDED_SIDE_CALL)
+                outcome.turn, outcome.call, outcome.results = len(query.replies), None, tuple
                 return outcome
-        return None
-
-    def _unknown(self, search: Search) -> Outcome:
-        query, task = search.query, search.task
-        if query.pin.attempt is not None and self._library.knows(task.key):
-            return miss(query, task.key, "unknown_task", f"it has no recorded attempt {query.pin.attempt}")
-        if query.names_unknown_reply:
-            cause = "`previous_response_id` names no recorded reply"
-            return miss(query, query.request.continues or "", "unknown_task", cause)
-        if not task.is_named and side_calls.is_worded_as_one(query):
-            outcome = miss(query, task.key, "side_call", _UNRECORDED_SIDE_CALL)
-        else:
-            outcome = miss(query, task.key, "unknown_task", "no recording has this id or this task text")
-        outcome.nearest = partial(self._explainer.nearest_task, query, task.key if task.is_named else None)
+        equals = _without_cured_errors(equals, keeps_later=dealer is not None)
+        has_choice = len({found.call.answer for found in equals}) > 1
+        if has_choice and len(names := _tasks_among(equals, first)) > 1:
+            some = ", ".join(repr(name[:60]) for name in names[:3])
+            cause = f"it fits {len(names)} tasks equally well, such as {some}: send X-Replay-Instance"
+            return _miss(query, names[0], "ambiguous", cause)
+        chosen = dealer.deal(query, equals) if dealer else equals[-1]
+        outcome = self._outcome(contest.comparison(chosen))
+        outcome.was_dealt = dealer is not None and len(equals) > 1
+        if has_choice and not dealer:
+            outcome.differences = [*outcome.differences, Difference("choice", outcome.turn, "which reply is meant")]
         return outcome
+
+    def _outcome(self, comparison: Comparison) -> Outcome:
+        call, recording, replies = comparison.call, comparison.recording, len(comparison.query.replies)
+        follows_compaction = "rewrites" in comparison.lacks and call.position not in (-1, replies)
+        outcome = Outcome(
+            key=recording.name,
+            turn=call.turn,
+            recording=recording,
+            call=call,
+            shifted=follows_compaction or replies != comparison.recorded.roles.count(b"a"),
+            results=lambda: comparison.results,
+            explain=lambda some: Nearest(recording, call, list(map(comparison.texts_of, some))),
+        )
+        if call.kind != "end":
+            outcome.reply = comparison.reply
+            if comparison.renewals:
+                outcome.reply, outcome.fresh_values = renewed(comparison.reply, comparison.renewals, comparison.agent)
+            comparison.check_reply(outcome.reply)
+        differences = [] if "request" in comparison.lacks else comparison.differences
+        outcome.differences = sorted(differences, key=lambda difference: _GRAVEST_FIRST.index(difference.kind))
+        if call.kind == "end":
+            outcome.turn = replies if outcome.left_recording else call.turn
+            return outcome.missed("exhausted", f"the recording ends after {call.turn} turns")
+        outcome.cause = _cause_of(outcome, comparison) if outcome.divergence else ""
+        return outcome
+
+    def _unknown(self, query: Query, finder: Finder) -> Outcome:
+        key, attempt = finder.name or finder.hashed_name, query.pin.attempt
+        if query.request.api == OTHER_API:
+            route = query.opening[0].text.partition("\n")[0].partition("?")[0]
+            outcome = _miss(query, query.pin.instance or route, "unknown_route", "no such call was recorded")
+        elif attempt is not None and self._catalog.tasks_named([digest(key)]):
+            return _miss(query, key, "unknown_task", f"it has no recorded attempt {attempt}")
+        elif query.names_unknown_reply:
+            return _miss(
+                query, query.request.continues or "", "unknown_task", "`previous_response_id` names no recorded reply"
+            )
+        elif not finder.name and side_calls.is_worded_as_one(query):
+            outcome = _miss(query, key, "side_call", _UNRECORDED_SIDE_CALL)
+        else:
+            outcome = _miss(query, key, "unknown_task", "no recording has this id or this task text")
+        outcome.explain = lambda _: self._nearest.to(query, finder.name)
+        return outcome
+
+
+class _Contest:
+    """The candidates so far with the fewest and lightest differences."""
+
+    def __init__(self, query: Query, catalog: Catalog, compare: Callable[[Query, Found], Comparison]) -> None:
+        self.query, self._catalog, self._compare = query, catalog, partial(compare, query)
+        self.leaders: list[Found] = []
+        self._weight: tuple[int, ...] = ()
+        self._entered: set[int] = set()
+        self._comparisons: dict[Hashable, Comparison] = {}
+
+    def enter(self, candidates: Iterable[Found]) -> None:
+        new = [found for found in candidates if found.call.number not in self._entered]
+        self._entered.update(found.call.number for found in new)
+        if len(new) == 1 and not self.leaders:
+            self.leaders = new
+            return
+        self._weight = self._weight or (_weight_of(self._alike(self.leaders[0])) if self.leaders else ())
+        for group in self._by_shared_results(new):
+            for found in group:
+                weight = _weight_of(self._alike(found))
+                if not self.leaders or weight < self._weight:
+                    self.leaders, self._weight = [], weight
+                if weight == self._weight:
+                    self.leaders.append(found)
+            if not any(self._weight[:-1]):  # only output differs, and in the others more of it does
+                break
+
+    def _by_shared_results(self, candidates: list[Found]) -> list[list[Found]]:
+        """Attempts may differ in nothing but their tools' output. Digests tell which are nearest, with no text read."""
+        history, groups = self.query.history, defaultdict[int, list[Found]](list)
+        results = {history.identities[position] for position in history.with_role(TOOL)}
+        for found in candidates:
+            groups[
+                len(results.intersection(self._catalog.history(found.call).history.identities)) if results else 0
+            ].append(found)
+        return [groups[shared] for shared in sorted(groups, reverse=True)]
+
+    def best_has(self, kinds: Sequence[Kind]) -> bool:
+        """Also if there is no candidate yet."""
+        return not self.leaders or any(found.kind in kinds for found in self._alike(self.leaders[0]).differences)
+
+    @property
+    def best_is_end(self) -> bool:
+        return self.leaders[0].call.kind == "end"
+
+    @property
+    def lacks_last_reply(self) -> bool:
+        best = self._alike(self.leaders[0])
+        last = len(best.alignment.pairs) - 1
+        return any(found.where == REPLY and found.step == last for found in best.differences)
+
+    def equals(self) -> list[Found]:
+        """The leaders that nothing tells apart, in the order of loading."""
+        leaders = sorted(self.leaders, key=lambda found: found.call.number)
+        if len({found.call.answer for found in leaders}) > 1:
+            likeness = [_likeness_of(self._alike(found)) for found in leaders]
+            least = max(likeness) - _NEARLY_AS_SIMILAR
+            leaders = [found for found, value in zip(leaders, likeness, strict=True) if value >= least]
+        request = self.query.request
+        return narrowed(
+            leaders,
+            lambda found: found.call.kind != "side" or "request" not in self._alike(found).lacks,
+            lambda found: found.recording.turns == 0 or not found.recording.parent_session,
+            lambda found: self._alike(found).context.api in (None, request.api),
+            lambda found: self._alike(found).context.stream == request.stream or not self._alike(found).context.api,
+        )
+
+    def comparison(self, found: Found) -> Comparison:
+        alike = self._alike(found)
+        return alike if alike.call.number == found.call.number else self._compare(found)
+
+    def _alike(self, found: Found) -> Comparison:
+        """That of any call with the same request. The attempts at a task often have one."""
+        call = found.call
+        statuses = found.recording.has_prompts or call.number  # a log may hold them beside the text
+        key = call.request, call.fields, call.context, call.kind, call.is_unsent, found.recording.agent, statuses
+        if key not in self._comparisons:
+            self._comparisons[key] = self._compare(found)
+        return self._comparisons[key]
+
+
+def _weight_of(comparison: Comparison) -> tuple[int, ...]:
+    """The end of a recording has little to compare, so it weighs more than any drift."""
+    counts = Counter(difference.kind for difference in comparison.differences)
+    is_end, is_shifted = comparison.call.kind == "end", len(comparison.query.steps) != len(comparison.recorded.steps())
+    drift = (counts[kind] for kind in _DRIFT_BY_WEIGHT[:-1])
+    return counts["history"], counts["tool_status"], is_end, *drift, is_shifted, counts["output"]
+
+
+def _likeness_of(comparison: Comparison) -> float:
+    """An edited prompt is nearer to its old self than to another."""
+    prompts = [found for found in comparison.differences if found.kind in ("history", "task", "system")]
+    texts = map(comparison.texts_of, prompts[-3:])
+    return sum(similarity(*map(comparison.query.keys.masked, (each.recorded, each.sent))) for each in texts)
+
+
+def _without_cured_errors(equals: list[Found], keeps_later: bool) -> list[Found]:
+    """An error is passed over where the same request later succeeded."""
+    answered = [found.call.number for found in equals if not found.call.is_error]
+    if not answered:
+        return equals
+    return [found for found in equals if not found.call.is_error or (keeps_later and found.call.number > answered[-1])]
+
+
+def _tasks_among(equals: list[Found], comparison: Comparison) -> list[str]:
+    """Tasks without an id differ only in their text. That counts where the request has none of those texts."""
+    has_other_text = comparison.alignment.is_compacted or any(found.kind == "task" for found in comparison.differences)
+    return sorted({found.recording.name for found in equals if found.recording.has_id or has_other_text})
+
+
+def _cause_of(outcome: Outcome, comparison: Comparison) -> str:
+    first = outcome.differences[0]
+    if first.kind == "stale":
+        return "the reply quotes an id or a temporary folder of the recorded run, which this run does not have"
+    if first.kind == "history":
+        return _HISTORY_CAUSES.get(first.where, "the history has other turns than the recorded request")
+    changed = next(result for result in comparison.results if result.diverged)
+    tool = f"tool {changed.call.name!r}" if changed.call else "the command"
+    return f"{tool} gave {changed.observed_status}, but {changed.recorded_status} in the recording"
+
+
+def _miss(query: Query, key: str, reason: MissReason, cause: str) -> Outcome:
+    return Outcome(key=key, turn=len(query.replies), miss=reason, cause=cause)

@@ -1,89 +1,89 @@
-"""What matching makes of a request."""
+"""What matching makes of a request: a recorded turn and one list of differences, or a miss."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from replay_service.library.cues import Cue, Kind
-from replay_service.library.entries import Entry
-from replay_service.matching.status import Comparison
-from replay_service.secrets import Secrets
+from replay_service.catalog.records import RecordedCall, Recording
+from replay_service.matching.status import ToolResult
 from replay_service.trajectory import Turn
 
-_BEFORE, _AFTER = 40, 80  # characters shown around a difference
-
 MissReason = Literal["unknown_task", "exhausted", "side_call", "ambiguous", "unsupported", "unknown_route"]
-DivergenceKind = Literal["tool_status", "history"]
-DriftKind = Literal["system", "tools", "model", "task", "output", "choice"]
+DivergenceKind = Literal["tool_status", "history", "stale"]
+DriftKind = Literal["system", "tools", "model", "task", "output", "options", "fields", "choice"]
+Kind = DivergenceKind | DriftKind
+DIVERGENCES: tuple[DivergenceKind, ...] = get_args(DivergenceKind)
+DRIFTS: tuple[DriftKind, ...] = get_args(DriftKind)
+
+REPLY, PROMPT = "the reply", "a user message"  # as `Difference.where`
 
 
-class Pin(Struct, frozen=True):
-    """What the URL or the headers say about a request."""
-
-    instance: str | None = None
-    attempt: int | None = None
-    run: str | None = None
-
-
-class Nearest(Struct, frozen=True):
-    """The recording that is nearest to a request, and their first difference. It quotes prompts, so no log gets it."""
-
-    recording: Entry
-    cue: Cue | None = None
-    where: str = ""
-    recorded: str = ""
-    sent: str = ""
-
-    def without(self, secrets: Secrets) -> "Nearest":
-        """Call this before a text is cut: half a key would not be found."""
-        where, recorded, sent = map(secrets.removed, (self.where, self.recorded, self.sent))
-        return replace(self, where=where, recorded=recorded, sent=sent)
-
-    def in_words(self, secrets: Secrets) -> str:
-        attempt = f", attempt {self.recording.attempt}" if self.recording.attempt > 0 else ""
-        turn = f", {'a side call before ' if self.cue.kind & Kind.SIDE else ''}turn {self.cue.turn}" if self.cue else ""
-        name = f"Nearest recording: {secrets.removed(self.recording.name)[:200]!r}{attempt}{turn}."
-        if not self.where:
-            return name
-        start = max(0, shared_length(self.recorded, self.sent) - _BEFORE)
-        then, now = _excerpt(self.recorded, start), _excerpt(self.sent, start)
-        return f"{name} The first difference is in {self.where[:200]}:\n  recorded: {then}\n  request:  {now}"
+class Difference(NamedTuple):
+    kind: Kind
+    turn: int  # the one whose request, reply or results differ
+    where: str  # such as "the result of bash"
+    step: int | None = None  # of the request's history. None for what is the same at every turn, such as the model
 
 
-def shared_length(one: str, other: str) -> int:
-    """The number of characters at the start that both texts have."""
-    return bisect_left(range(min(len(one), len(other))), True, key=lambda last: not other.startswith(one[: last + 1]))
+class Texts(NamedTuple):
+    """Both sides of a difference. They quote prompts, so no log gets them."""
+
+    difference: Difference
+    recorded: str
+    sent: str
 
 
-def _excerpt(text: str, start: int) -> str:
-    stop = start + _BEFORE + _AFTER
-    return f"{'…' * bool(start)}{text[start:stop]!r}{'…' * (len(text) > stop)}" if text else "(nothing)"
+class Nearest(NamedTuple):
+    recording: Recording
+    call: RecordedCall | None = None
+    texts: Sequence[Texts] = ()
 
 
 class Outcome(Struct, kw_only=True):
     key: str  # the instance id, or the hash that stood for it
     turn: int
-    recording: Entry | None = None
-    cue: Cue | None = None
+    recording: Recording | None = None
+    call: RecordedCall | None = None
     reply: Turn | None = None  # None on a miss
+    differences: Sequence[Difference] = ()  # the gravest kind first
     shifted: bool = False
     miss: MissReason | None = None
-    divergence: DivergenceKind | None = None
-    drift: Sequence[DriftKind] = ()
-    left_recording: bool = False  # the history holds a reply that is not a recorded one
-    was_dealt: bool = False
     cause: str = ""  # of the miss or divergence, with no prompt text
-    results: Callable[[], Sequence[Comparison]] = tuple  # those that follow the last reply, then and now
-    nearest: "Callable[[], Nearest | None]" = lambda: None  # it may read much, so call it off the event loop
+    fresh_values: Sequence[tuple[str, str]] = ()  # that were put into the reply: the old one, and the new
+    was_dealt: bool = False
+    results: Callable[[], Sequence[ToolResult]] = tuple  # those that follow the last reply, then and now
+    # Given some of the differences, it reads their texts. For an unknown task it reads much, so use a thread.
+    explain: Callable[[Sequence[Difference]], Nearest | None] = lambda differences: None
+
+    @property
+    def divergence(self) -> DivergenceKind | None:
+        gravest = self.differences[0].kind if self.differences and not self.miss else None
+        return next((kind for kind in DIVERGENCES if kind == gravest), None) if gravest else None
+
+    @property
+    def drift(self) -> list[DriftKind]:
+        if self.miss or not self.differences:
+            return []
+        kinds = {difference.kind for difference in self.differences}
+        return [kind for kind in DRIFTS if kind in kinds]
+
+    @property
+    def left_recording(self) -> bool:
+        """Whether the history holds a reply that is not a recorded one."""
+        return any(difference.where == REPLY for difference in self.differences if difference.kind == "history")
+
+    @property
+    def is_error(self) -> bool:
+        return bool(self.reply and self.call and self.call.is_error)
 
     @property
     def name(self) -> str:
-        return "miss" if self.miss else "diverged" if self.divergence else "shifted" if self.shifted else "hit"
+        if self.miss or self.divergence:
+            return "miss" if self.miss else "diverged"
+        return "provider_error" if self.is_error else "shifted" if self.shifted else "hit"
 
     def missed(self, reason: MissReason, cause: str) -> "Outcome":
         """There is nothing to serve, so it is a miss and no more."""
-        self.miss, self.cause, self.reply, self.divergence, self.drift = reason, cause, None, None, ()
+        self.miss, self.cause, self.reply, self.fresh_values = reason, cause, None, ()
         return self

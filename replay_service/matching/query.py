@@ -1,61 +1,51 @@
-"""One request as the matcher sees it. Whatever is costly is worked out when it is first needed."""
+"""One request as the matcher and the recorder see it."""
 
 from collections.abc import Mapping
 from functools import cached_property
 
-from replay_service.agents import (
-    ANY_AGENT,
-    declares_side_call,
-    profile_of_opening,
-    profile_of_request,
-    session_of_request,
-)
-from replay_service.agents.profile import Profile
-from replay_service.dialects.base import Request
-from replay_service.identity import History
-from replay_service.library.cues import tools_digest
-from replay_service.library.entries import Entry
-from replay_service.matching.outcome import Pin
-from replay_service.memo import Memo
-from replay_service.trajectory import Ask, Attachment, Message, Tool
+from msgspec import Struct
 
-_OPENERS: Memo[Profile] = Memo(10_000)
+from replay_service.agents import ANY_AGENT, profile_of_request, session_of_request
+from replay_service.agents.profile import Profile
+from replay_service.catalog.keys import Keys
+from replay_service.dialects.base import Request
+from replay_service.identity import History, digest
+from replay_service.trajectory import Attachment, Message
+
+
+class Pin(Struct, frozen=True):
+    """What the URL or the headers say about a request."""
+
+    instance: str | None = None
+    attempt: int | None = None
+    run: str | None = None
 
 
 class Query:
-    def __init__(self, request: Request, pin: Pin, headers: Mapping[str, str], history: History | None = None) -> None:
-        self.request, self.pin, self.headers = request, pin, headers
-        self.history = history or _with_reference(request)
+    def __init__(
+        self, request: Request, pin: Pin, headers: Mapping[str, str], keys: Keys, history: History | None = None
+    ) -> None:
+        """`history` is the whole of one that the request only continues."""
+        self.request, self.pin, self.headers, self.keys = request, pin, headers, keys
         self.names_unknown_reply = history is None and request.continues is not None
-        self.digests = self.history.digests()
+        self.history = history or request.history
+        if self.names_unknown_reply:  # its id stands for the earlier history
+            reference = Attachment("previous_response_id", request.continues or "")
+            self.history = self.history.after([Message("user", attachments=(reference,))])
+        self.replies = self.history.replies()
+        self.steps = self.history.steps()
 
     def with_history(self, history: History) -> "Query":
-        return Query(self.request, self.pin, self.headers, history)
+        return Query(self.request, self.pin, self.headers, self.keys, history)
 
     @cached_property
     def caller(self) -> Profile:
         profile = profile_of_request(self.headers)
-        return (
-            _OPENERS.get(self.opening_key, lambda: profile_of_opening(self.opening))
-            if profile is ANY_AGENT
-            else profile
-        )
-
-    def profile_for(self, entry: Entry) -> Profile:
-        """A caller that we do not recognise is taken for the agent that made the recording."""
-        return entry.profile if self.caller is ANY_AGENT else self.caller
+        return self.keys.agent(self.history) if profile is ANY_AGENT else profile
 
     @property
     def session(self) -> str | None:
         return session_of_request(self.headers)
-
-    @property
-    def declares_side_call(self) -> bool:
-        return declares_side_call(self.headers)
-
-    @property
-    def opening_key(self) -> int:
-        return hash(tuple(self.history.identities[: len(self.history.opening())]))
 
     @cached_property
     def opening(self) -> list[Message]:
@@ -66,22 +56,6 @@ class Query:
         return self.history.messages(self.history.tail())
 
     @cached_property
-    def ask(self) -> Ask:
-        return self.request.ask()
-
-    @cached_property
-    def tools(self) -> tuple[Tool, ...]:
-        return self.request.tools()
-
-    @cached_property
-    def tools_digest(self) -> int:
-        return tools_digest(self.tools)
-
-
-def _with_reference(request: Request) -> History:
-    """Until the reply that it continues is found, the id stands for the earlier history."""
-    if request.continues is None:
-        return request.history
-    return request.history.after(
-        [Message("user", attachments=(Attachment("previous_response_id", request.continues),))]
-    )
+    def context(self) -> int:
+        """A digest of all but the history."""
+        return digest([self.request.api, self.request.model, self.request.tools, self.request.options])

@@ -1,136 +1,234 @@
-"""The rules that lead from a request to the cues that may answer it. Each returns nothing if it does not apply."""
+"""What a difference is. Everything is compared, and the only changes that are none are these:
 
-from itertools import accumulate
+- spelling: the order of keys; null, empty or absent; a string or one text part; the spacing of tool arguments
+- the ids of calls and items, and the order of results, while each result answers the same call
+- carriage, such as `stream` and `user`, which `dialects/fields.py` leaves out of a request
+- what the source does not hold, as `Profile.log_lacks` words it
+- what the agent varies, what the user names, and what was redacted, all in `excuses.py`
+"""
 
-from replay_service.identity import ASSISTANT, chained
-from replay_service.library.cues import Cue, Kind
-from replay_service.library.index import Scope
-from replay_service.library.replies import is_sent_back_as
-from replay_service.matching import side_calls
-from replay_service.matching.ranking import SIMILAR, narrowed, similarity, with_same_options
-from replay_service.matching.search import Search
-from replay_service.matching.tasks import mentions_summary, shows_compaction
-from replay_service.trajectory import OTHER_API, Message
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-MOST_READ = 64  # recordings that are read from disk for one step of one call
+from replay_service import jsontext
+from replay_service.agents.profile import Profile
+from replay_service.catalog.keys import Keys
+from replay_service.catalog.records import Context
+from replay_service.dialects.base import Request
+from replay_service.dialects.fields import PARTS, hashed, kept, kept_tools, spelled_plainly
+from replay_service.files.migrations import shape_in_version_2
+from replay_service.identity import arguments_of
+from replay_service.matching import status
+from replay_service.matching.excuses import Excuses, is_same_when_joined
+from replay_service.matching.outcome import PROMPT, REPLY, Kind
+from replay_service.secrets import REDACTED
+from replay_service.trajectory import Message, Tool, ToolCall
 
-
-def with_earlier_history(search: Search) -> Search:
-    """`previous_response_id` names a recorded reply, by the provider's id or by ours. Its history is put in."""
-    query, library = search.query, search.library
-    if same_request(search):  # the recorder did not know that reply either
-        return search
-    reply_id = query.request.continues or ""
-    recording_id, _, turn = reply_id.partition("_")
-    if entry := library.with_id(recording_id):
-        cues = search.index.of_turn(entry, int(turn)) if turn.isdecimal() and len(turn) < 10 else []
-    else:
-        cues = search.index.with_response_id(reply_id)
-    if query.pin.instance:
-        pinned = library.scope((query.pin.instance,), (), query.pin.attempt).recordings
-        cues = narrowed(cues, lambda cue: cue.recording in pinned)
-    added = query.request.history
-    histories = (search.index.request(cue, with_reply=True).continued_by(added) for cue in cues[-MOST_READ:])
-    # Some servers give every reply one id.
-    searches = narrowed(list(map(search.with_history, histories)), lambda whole: bool(same_request(whole)))
-    return searches[-1] if searches else search
+_ACROSS_APIS = frozenset({"fields", "tool settings", "boundaries", "echo", "attachments"})  # what one lacks of another
+_ANY_MODEL = "replay"
+_RELEASE = re.compile(r"(?:[-@](?:\d{4}[-\d]*|latest|v\d+:\d+)|\[\w+\])+$")  # at the end of a model's name
 
 
-# Rule 1: the same request
+class Change(NamedTuple):
+    """A difference with its texts, before it is given its turn."""
+
+    kind: Kind
+    where: str
+    recorded: str = ""
+    sent: str = ""
+    is_of_next_turn: bool = False  # it was new in the request that followed its step's reply
 
 
-def same_request(search: Search) -> list[Cue]:
-    cues = search.index.with_request(search.query.digests)
-    if not cues:
-        return cues
-    cues = _pinned(search, cues)
-    if cues and not cues[0].turn:
-        cues = list(filter(search.is_same, cues))
-    samples = {cue.context: cue for cue in cues}
-    same = {context for context, cue in samples.items() if not search.differences(cue).in_context()}
-    cues = [cue for cue in cues if cue.context in same and not (cue.kind and search.lacks_prompt(cue))]
-    return with_same_options(search, cues)
+class StepRole(NamedTuple):
+    """What a step is to its history."""
+
+    has_reply: bool
+    is_task: bool  # it is the opening, or an example
+    has_own_prompts: bool  # they are a summary, or follow the end of the recording, and have nothing to equal
+    is_newest: bool
 
 
-def loosely_same_other_route(search: Search) -> list[Cue]:
-    alike = search.after_replies(search.task.scope)
-    return [cue for cue in alike if cue.kind & Kind.UNREAD and not search.differences(cue).in_history()]
+class Rules:
+    def __init__(self, context: Context, request: Request, excuses: Excuses, agent: Profile, keys: Keys) -> None:
+        self._context, self._request, self._excuses, self._agent, self._keys = context, request, excuses, agent, keys
+        self._is_same_api = context.api in (None, request.api)
+        self.lacks = context.lacks if self._is_same_api else context.lacks | _ACROSS_APIS
+
+    # The history
+
+    def in_step(self, then: list[Message], now: list[Message], role: StepRole) -> Iterator[Change]:
+        recorded_reply, reply = (then[0], now[0]) if role.has_reply else (None, None)
+        if recorded_reply and reply and recorded_reply is not reply:
+            yield from self._in_reply(recorded_reply, reply)
+        if "prompts" in self.lacks:
+            return
+        holds_output = "output" not in self.lacks and (role.is_newest or "old output" not in self.lacks)
+        for call, before, after, where in status.paired(recorded_reply, then, reply, now) if holds_output else ():
+            if before or not call or "results" not in self.lacks:
+                yield from self._in_messages("output", where, [before] if before else [], [after] if after else [])
+        for change in self._in_prompts(then, now, role, holds_output):
+            yield change._replace(is_of_next_turn=role.has_reply and change.kind != "output")
+
+    def in_parts_of_system(self, then: list[Message], now: list[Message]) -> Iterator[Change]:
+        """Each part that the log has must be somewhere in the request's system prompt."""
+        parts, sent = self._excuses.remaining([m.text for m in then], [m.text for m in now])
+        whole = "".join("".join(sent).split())
+        if missing := [part for part in parts if any(p not in whole for p in "".join(part.split()).split(REDACTED))]:
+            yield Change("system", "the system prompt", "\n".join(missing), "\n".join(sent))
+
+    def _in_prompts(
+        self, then: list[Message], now: list[Message], role: StepRole, holds_output: bool
+    ) -> Iterator[Change]:
+        recorded, sent = _with_role(then, "system"), _with_role(now, "system")
+        if "system" not in self.lacks and (recorded or sent):
+            yield from self._in_messages("system", "the system prompt", recorded, sent)
+        recorded, sent = _with_role(then, "user"), _with_role(now, "user")
+        for change in self._in_messages("task", PROMPT, recorded, sent) if recorded or sent else ():
+            if change.kind == "task" and not role.is_task:
+                change = self._of_follow_up(change, recorded, sent, then[0])
+            if change.kind != "output":
+                yield from () if role.has_own_prompts else [change]
+            elif holds_output and (recorded or "results" not in self.lacks):
+                yield change
+        before, after = [message.role for message in then], [message.role for message in now]
+        if before != after and sorted(before) == sorted(after) and "boundaries" not in self.lacks:
+            yield Change("fields", "the order of the messages", ", ".join(before), ", ".join(after))
+
+    def _of_follow_up(self, change: Change, then: list[Message], now: list[Message], reply: Message) -> Change:
+        """A user message after a reply changes the run's course, unless it is a tool's output or has another date."""
+        if now and (then or not reply.calls) and all(map(self._agent.carries_output, [*then[:1], now[0]])):
+            return change._replace(kind="output", where=status.OUTPUT)
+        before, after = (
+            self._keys.masked(self._agent.without_quoted_output(t)) for t in (change.recorded, change.sent)
+        )
+        return change if before == after and len(then) == len(now) else change._replace(kind="history")
+
+    def _in_reply(self, recorded: Message, sent: Message) -> Iterator[Change]:
+        then, now = texts_of(recorded), texts_of(sent)
+        is_verbatim, start = then == now, sent.text.removesuffix(recorded.text)
+        if start != sent.text and recorded.text.startswith(start.replace(recorded.text, "")):
+            now[0] = recorded.text  # an API joined what was kept of a cut reply to the whole one
+        if "echo" in self.lacks:
+            then[0], now[0] = then[0].strip(), now[0].strip()
+            for place, (old, new) in enumerate(zip(recorded.calls, sent.calls, strict=False), 1):
+                if old.name == new.name and not _is_object(old) and _is_object(new):  # the agent mended it
+                    now[place] = then[place]
+            if not (recorded.attachments and sent.attachments):
+                then, now = then[: 1 + len(recorded.calls)], now[: 1 + len(sent.calls)]
+        then, now = self._excuses.remaining(then, now)
+        if then != now:
+            yield Change("history", REPLY, "\n".join(filter(None, then)), "\n".join(filter(None, now)))
+        elif is_verbatim:  # else its reasoning may quote a fresh value too
+            yield from self._in_fields(REPLY, recorded, sent)
+
+    def _in_messages(self, kind: Kind, where: str, then: list[Message], now: list[Message]) -> Iterator[Change]:
+        with_attachments = "attachments" not in self.lacks or any(message.attachments for message in then)
+        with_flag = all(message.is_error is not None for message in (*then, *now))
+        before, after = ([t for m in side for t in texts_of(m, with_attachments, with_flag)] for side in (then, now))
+        if "key order" in self.lacks and kind == "output":
+            before, after = list(map(_with_sorted_keys, before)), list(map(_with_sorted_keys, after))
+        before, after = self._excuses.remaining(before, after)
+        if before != after and not ("boundaries" in self.lacks and is_same_when_joined(before, after)):
+            yield Change(kind, where, "\n".join(before), "\n".join(after))
+        elif len(then) == len(now):
+            for old, new in zip(then, now, strict=True):
+                yield from self._in_fields(where, old, new)
+
+    def _in_fields(self, where: str, then: Message, now: Message) -> Iterator[Change]:
+        if "fields" not in self.lacks and then.fields != now.fields:
+            for name in sorted((then.fields.keys() | now.fields.keys()) - self._excuses.fields):
+                if name != PARTS or then.text == now.text:
+                    yield from self._in_values(
+                        "fields", f"the field {name} of {where}", then.fields.get(name), now.fields.get(name)
+                    )
+
+    # The context
+
+    def in_context(self, recorded_tools: Sequence[Tool]) -> Iterator[Change]:
+        context, request, ignored = self._context, self._request, self._excuses.fields
+        if "model" not in ignored and not self._is_same_model(context.model, request.model):
+            yield from self._in_values("model", "the model", context.model, request.model)
+        if "tools" not in ignored and "tools" not in self.lacks:
+            yield from self._in_tools(recorded_tools, kept_tools(request.tools))
+        for name in (
+            sorted((context.options.keys() | request.options.keys()) - ignored) if "options" not in self.lacks else ()
+        ):
+            then, now = context.options.get(name), request.options.get(name)
+            means_the_same = self._is_same_api or all(isinstance(value, int | float) for value in (then, now))
+            if means_the_same and f"field {name}" not in self.lacks and then != hashed(now):  # version 2 has hashes
+                yield from self._in_values(
+                    "model" if name == "seed" else "options", f"the field {name}", then, kept(now, name)
+                )
+        if (
+            self._is_same_api
+            and context.shape is not None
+            and context.shape != shape_in_version_2(request.options, request.tools)
+        ):
+            yield Change("tools", "the output format or a tool's setting, of which this recording has only a hash")
+
+    def _is_same_model(self, recorded: str | None, sent: str | None) -> bool:
+        """A log often has the provider's longer name for the model, or the agent's with a prefix."""
+        if "model name" not in self.lacks:
+            return recorded == sent
+        names = [_RELEASE.sub("", (name or "").rpartition("/")[2]) for name in (recorded, sent)]
+        shorter, longer = sorted(names, key=len)
+        return names[1] == _ANY_MODEL or shorter in ("", longer) or longer.endswith(f".{shorter}")
+
+    def _in_tools(self, then: Sequence[Tool], now: Sequence[Tool]) -> Iterator[Change]:
+        is_whole = "tool settings" not in self.lacks
+        if not is_whole:
+            then, now = sorted(then, key=name_of), sorted(now, key=name_of)
+        if list(map(name_of, then)) != list(map(name_of, now)):
+            yield Change("tools", "the list of tools", ", ".join(map(name_of, then)), ", ".join(map(name_of, now)))
+        unpaired = list(now)
+        for old in then:
+            if new := next((tool for tool in unpaired if name_of(tool) == name_of(old)), None):
+                unpaired.remove(new)
+                held = {
+                    name for name in ("description", "parameters") if old.get(name) is not None or self._context.api
+                }
+                for name in sorted((old.keys() | new.keys() if is_whole else held) - self._excuses.fields):
+                    yield from self._in_values(
+                        "tools", f"the {name} of the tool {name_of(old)}", old.get(name), new.get(name)
+                    )
+
+    def _in_values(self, kind: Kind, where: str, recorded: Any, sent: Any) -> Iterator[Change]:
+        if jsontext.canonical(recorded) != jsontext.canonical(sent):
+            then, now = self._excuses.remaining([self._as_text(recorded)], [self._as_text(sent)])
+            if then != now:
+                yield Change(kind, where, "".join(then), "".join(now))
+
+    def _as_text(self, value: Any) -> str:
+        plain = spelled_plainly(value, list(self._excuses.fields))
+        return "" if plain in (None, [], {}) else plain if isinstance(plain, str) else jsontext.abridged(plain)
 
 
-def _pinned(search: Search, cues: list[Cue]) -> list[Cue]:
-    """An error or another route's call that was recorded under no task is open to all that have none of their own."""
-    library, pin = search.library, search.query.pin
-    allowed = library.scope((pin.instance,), (), pin.attempt).recordings if pin.instance else library.served
-    own = [cue for cue in cues if cue.recording in allowed]
-    if pin.attempt is not None:
-        own = [cue for cue in own if search.entry(cue).attempt in (pin.attempt, -1)]
-    return own or [cue for cue in cues if search.entry(cue).is_unowned]
+def texts_of(message: Message, with_attachments: bool = True, with_flag: bool = False) -> list[str]:
+    """A message as a person would read it."""
+    texts = [message.text, *[f"{call.name}({arguments_of(call)})" for call in message.calls]]
+    for attached in message.attachments if with_attachments else ():
+        texts.append(f"[{attached.kind} {_with_sorted_keys(attached.content, spelled_plainly)}]")
+    return [*texts, "[flagged as an error]"] if with_flag and message.is_error else texts
 
 
-# Rule 2: the key
+def name_of(tool: Tool) -> str:
+    return str(tool.get("name"))
 
 
-def by_key(search: Search) -> list[Cue]:
-    """The cues of the request's task that follow its last reply."""
-    query, task = search.query, search.task
-    cues, reply = _following(search, task.scope), query.history.last_reply()
-    if cues or reply is None or task.is_named or task.own.recordings:
-        return cues
-    # The task may be missing only where the history shows a compaction.
-    is_compacted = shows_compaction(query)
-    if is_compacted or mentions_summary(query):
-        cues = _following(search, search.library.scope_of(search.library.holding(reply).recordings, query.pin.attempt))
-    return [cue for cue in cues if is_compacted or cue.reply_count > query.digests.reply_count]
+def _with_role(messages: list[Message], role: str) -> list[Message]:
+    return [message for message in messages if message.role == role]
 
 
-def _following(search: Search, scope: Scope) -> list[Cue]:
-    cues = [cue for cue in search.after_replies(scope) if _can_answer(search, cue)]
-    if cues or (reply := search.query.history.last_reply()) is None:
-        return cues
-    return [cue for cue in _after_last_reply(search, scope, reply) if _can_answer(search, cue)]
+def _with_sorted_keys(text: str, change: Callable[[Any], Any] = lambda value: value) -> str:
+    try:
+        return jsontext.canonical(change(jsontext.loads(text))).decode()
+    except ValueError:
+        return text
 
 
-def _after_last_reply(search: Search, scope: Scope, reply: Message) -> list[Cue]:
-    """Where the earlier replies are not the recorded ones, as after a compaction."""
-    index, history = search.index, search.query.history
-    found = (index.after_reply(name, reply) for name in scope.names)
-    if cues := [cue for cues in found for cue in cues if cue.recording in scope.recordings]:
-        sent = history.identities[history.roles.rindex(ASSISTANT)]
-        return narrowed(cues, lambda cue: cue.last_reply == sent)  # call ids count where they tell cues apart
-    numbers = [number for name in scope.names for number in index.after_fingerprint(name, reply)]
-    cues = list(map(index.cue, numbers)) if len(numbers) <= MOST_READ else []  # else the ids say nothing
-    replies = ((cue, index.request(cue).last_reply()) for cue in cues if cue.recording in scope.recordings)
-    return [cue for cue, recorded in replies if recorded and is_sent_back_as(reply, recorded)]
-
-
-def _can_answer(search: Search, cue: Cue) -> bool:
-    """A main turn follows from its last reply, or from the task. Any other call must also ask much the same."""
-    entry, task = search.entry(cue), search.task
-    if not cue.kind & Kind.SIDE and cue.turn and cue.reply_count:
-        return True
-    if not cue.kind & Kind.SIDE and not cue.turn:
-        if cue.recording not in task.own.recordings:
-            return False
-        if not entry.is_sub_agent or entry.task_key in task.text_keys:
-            return True
-    if (ask := search.index.contexts[cue.context].ask) and ask.api == OTHER_API:
+def _is_object(call: ToolCall) -> bool:
+    try:
+        return call.freeform or isinstance(jsontext.loads(call.arguments or "{}"), dict)
+    except ValueError:
         return False
-    if search.lacks_prompt(cue):
-        return side_calls.is_worded_as_one(search.query)
-    return similarity(*map("\n".join, search.prompts(cue))) >= SIMILAR
-
-
-# Rule 3: the count
-
-
-def by_count(search: Search) -> list[Cue]:
-    """The last reply is foreign: the turn at its count, in the recordings that begin with most of the others."""
-    history, task = search.query.history, search.task
-    replies = [value for role, value in zip(history.roles, history.identities, strict=True) if role == ASSISTANT]
-    beginnings = reversed(list(accumulate(replies, chained, initial=0))[1:])
-    nearest = next(filter(None, (search.after_replies(task.own, digest) for digest in beginnings)), [])
-    entries = [
-        search.library.all[number] for number in sorted({cue.recording for cue in nearest} or task.own.recordings)
-    ]
-    entries = narrowed([entry for entry in entries if entry.turns and replies], lambda entry: not entry.is_sub_agent)
-    return [cue for entry in entries[-MOST_READ:] for cue in search.index.at_position(entry, len(replies))]

@@ -13,10 +13,11 @@ from replay_service.agents.profile import (
 )
 from replay_service.trajectory import Message, ToolCall
 
+OUTPUT = "the command's output"  # where a user message carries it
 _EXIT_0 = ToolStatus.of_exit(0)
 
 
-class Comparison(NamedTuple):
+class ToolResult(NamedTuple):
     """One tool result, then and now. A status of None is unknown."""
 
     call: ToolCall | None  # None where the command sits in the reply's text
@@ -25,48 +26,52 @@ class Comparison(NamedTuple):
     recorded_status: ToolStatus | None
     observed_status: ToolStatus | None
     reply_text: str = ""
+    where: str = ""
 
     @property
     def diverged(self) -> bool:
         then, now = self.recorded_status, self.observed_status
-        if then is None or now is None or then == now or self.recorded.text == self.observed.text:
+        if then is None or now is None or then == now:
+            return False
+        flags = self.recorded.is_error, self.observed.is_error
+        if self.recorded.text == self.observed.text and (None in flags or flags[0] == flags[1]):
             return False
         return then.ok != now.ok or None not in (then.code, now.code)
 
 
 def paired(
     recorded_reply: Message | None, recorded: Sequence[Message], reply: Message | None, observed: Sequence[Message]
-) -> Iterator[tuple[ToolCall | None, Message | None, Message | None]]:
-    """Each call with its result then and now, whatever order the results came in. Those of no call come last."""
+) -> Iterator[tuple[ToolCall | None, Message | None, Message | None, str]]:
+    """Each call with its result then and now, whatever order the results came in, and its place in words."""
     then, now = ([message for message in tail if message.role == "tool"] for tail in (recorded, observed))
     calls_then, calls_now = (message.calls if message else () for message in (recorded_reply, reply))
-    for call, sent in zip(calls_then, calls_now if len(calls_now) == len(calls_then) else calls_then, strict=True):
-        yield call, _take_result(then, call.id), _take_result(now, sent.id)
-    for before, after in zip_longest(then, now):
-        yield None, before, after
+    sent_calls = calls_now if len(calls_now) == len(calls_then) else calls_then
+    for number, (call, sent) in enumerate(zip(calls_then, sent_calls, strict=True), 1):
+        where = f"the result of {call.name}{f' (call {number})' if len(calls_then) > 1 else ''}"
+        yield call, _take_result(then, call.id), _take_result(now, sent.id), where
+    for number, (before, after) in enumerate(zip_longest(then, now), 1):
+        yield None, before, after, f"result {number} that answers no call"
 
 
 def compare(
-    recorded_reply: Message | None,
+    recorded_reply: Message,
     recorded: Sequence[Message],
-    reply: Message | None,
+    reply: Message,
     observed: Sequence[Message],
     agent: Profile,
     caller: Profile = ANY_AGENT,
-) -> list[Comparison]:
+) -> list[ToolResult]:
     """The results that follow a reply, or for a text-mode agent the user messages that carry the output.
 
     `agent` made the recording, and `caller` sent the request.
     """
-    if recorded_reply is None:
-        return []
     pairs = list(paired(recorded_reply, recorded, reply, observed))
     if not pairs:
         then, now = (next((m for m in tail if m.role == "user"), None) for tail in (recorded, observed))
-        pairs = [(None, then, now)]
+        pairs = [(None, then, now, OUTPUT)]
     return [
-        Comparison(call, then, now, *_statuses(call, then, now, agent, caller), recorded_reply.text)
-        for call, then, now in pairs
+        ToolResult(call, then, now, *_statuses(call, then, now, agent, caller), recorded_reply.text, where)
+        for call, then, now, where in pairs
         if then and now
     ]
 

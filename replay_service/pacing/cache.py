@@ -1,65 +1,92 @@
-"""Renders replies to timed bytes, and keeps them within a byte limit."""
+"""Renders replies to bytes with their tokens' offsets, and keeps them within a byte limit."""
 
 import asyncio
 import threading
-from collections.abc import Hashable
+from array import array
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, compress
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from replay_service.dialects.base import Dialect, Reply, Split
-from replay_service.dialects.rendering import Form, render
-from replay_service.pacing.script import Pace, Script, script_of
+from replay_service.dialects.rendering import Form, Rendered, render, texts_of
 
-# By a turn's size on disk. A small one takes about a millisecond, and handing it to a thread would add a tenth.
-_SMALL_TURN_BYTES, _LARGE_TURN_BYTES = 4000, 40_000
-
-
-def script_for(dialect: Dialect, reply: Reply, form: Form, split: Split, pace: Pace) -> Script:
-    return script_of(render(dialect, reply, form, split, pace.recorded), pace, reply.turn.timing, reply.id)
+# By a reply's characters. A short one takes about a millisecond, and handing it to a thread would add a tenth.
+_SHORT_REPLY, _LONG_REPLY = 4000, 40_000
+_EVENT_CHARACTERS = 20  # what a recorded event counts as
 
 
-def script_key(dialect: Dialect, reply: Reply, form: Form) -> Hashable:
-    return dialect.name, reply.id, reply.model, form, reply.include_usage
+class Rendering(NamedTuple):
+    """A reply in steps. Step `i` is the bytes of `body` up to `ends[i]`, which hold `totals[i]` tokens."""
+
+    body: bytes
+    ends: Sequence[int]
+    totals: Sequence[int]
+    streamed: bool
+    content_type: str
+    status: int
+    gaps_ms: Sequence[int]  # where the steps are the provider's own events: the recorded time before each
+
+    @classmethod
+    def of(cls, rendered: Rendered) -> "Rendering":
+        """An event with no token goes out with the next token, or with the last, unless its time was recorded."""
+        events, counts = zip((b"", 0), *rendered.events, strict=True)  # a stream may have no event
+        is_step = [False, *[True] * len(rendered.gaps_ms)] if rendered.gaps_ms else counts
+        body = b"".join(events)
+        ends, totals = (array("q", compress(accumulate(sizes), is_step)) for sizes in (map(len, events), counts))
+        ends[-1:] = array("q", [len(body)])
+        return cls(
+            body, ends, totals or [0], rendered.streamed, rendered.content_type, rendered.status, rendered.gaps_ms
+        )
+
+    @property
+    def tokens(self) -> int:
+        return self.totals[-1]
 
 
-class ScriptCache:
-    def __init__(self, split: Split, pace: Pace, cache_bytes: int) -> None:
-        self._split = split
-        self._pace = pace
-        self._cache: LRUCache[Hashable, Script] = LRUCache(cache_bytes, lambda rendered: rendered.size)
+class Renderer:
+    def __init__(self, split: Split, cache_bytes: int, with_recorded_events: bool) -> None:
+        self._split, self._with_recorded_events = split, with_recorded_events
+        self._cache: LRUCache[Hashable, Rendering] = LRUCache(cache_bytes, _size_of)
         self._lock = threading.Lock()
-        self._rendering: dict[Hashable, asyncio.Future[Script]] = {}
-        # More threads would take the core from the event loop. Large turns have their own, so others need not wait.
-        self._usual, self._large = ThreadPoolExecutor(1, "render"), ThreadPoolExecutor(1, "render-large")
+        self._under_way: dict[Hashable, asyncio.Future[Rendering]] = {}
+        # More threads would take the core from the event loop. Long replies have their own, so others need not wait.
+        self._usual, self._long = ThreadPoolExecutor(1, "render"), ThreadPoolExecutor(1, "render-long")
 
-    def find(self, key: Hashable) -> Script | None:
+    def render(self, dialect: Dialect, reply: Reply, form: Form) -> Rendering:
+        return Rendering.of(render(dialect, reply, form, self._split, self._with_recorded_events))
+
+    async def cached(self, dialect: Dialect, reply: Reply, form: Form, edits: Hashable = ()) -> Rendering:
+        """`edits` tells apart the replies that were made from one recorded turn."""
+        key = dialect.name, reply.id, reply.model, form, reply.include_usage, edits
         with self._lock:
-            return self._cache.get(key)
-
-    async def get(self, dialect: Dialect, reply: Reply, form: Form, turn_bytes: int) -> Script:
-        key = script_key(dialect, reply, form)
-        if script := self.find(key):
-            return script
-        if turn_bytes <= _SMALL_TURN_BYTES:
-            script = script_for(dialect, reply, form, self._split, self._pace)
+            if rendering := self._cache.get(key):
+                return rendering
+        runs = (reply.turn.wire and reply.turn.wire.events) or ()
+        events = sum(1 + len(run.then[0].values) if run.then else 1 for run in runs)
+        if (size := sum(map(len, texts_of(reply.turn))) + events * _EVENT_CHARACTERS) <= _SHORT_REPLY:
+            rendering = self.render(dialect, reply, form)
         else:
             loop = asyncio.get_running_loop()
-            if (loop, key) in self._rendering:
-                return await asyncio.shield(self._rendering[loop, key])
-            thread = self._large if turn_bytes > _LARGE_TURN_BYTES else self._usual
-            self._rendering[loop, key] = loop.run_in_executor(
-                thread, script_for, dialect, reply, form, self._split, self._pace
-            )
+            if (loop, key) in self._under_way:
+                return await asyncio.shield(self._under_way[loop, key])
+            thread = self._long if size > _LONG_REPLY else self._usual
+            self._under_way[loop, key] = loop.run_in_executor(thread, self.render, dialect, reply, form)
             try:
-                script = await asyncio.shield(self._rendering[loop, key])
+                rendering = await asyncio.shield(self._under_way[loop, key])
             finally:
-                del self._rendering[loop, key]
-        if script.size <= self._cache.maxsize:
+                del self._under_way[loop, key]
+        if _size_of(rendering) <= self._cache.maxsize:
             with self._lock:
-                self._cache[key] = script
-        return script
+                self._cache[key] = rendering
+        return rendering
 
     def close(self) -> None:
-        for thread in (self._usual, self._large):
+        for thread in (self._usual, self._long):
             thread.shutdown(wait=False, cancel_futures=True)
+
+
+def _size_of(rendering: Rendering) -> int:
+    return len(rendering.body) + 16 * len(rendering.ends) + 500

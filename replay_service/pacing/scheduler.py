@@ -42,7 +42,7 @@ class Playback:
     def __init__(
         self, script: Script, start: float, write: Callable[[bytes], None], finish: Callable[[], None]
     ) -> None:
-        self.body, self.ends, self.due = script.body, script.ends, script.due
+        self.body, self.ends, self.due = script.rendering.body, script.ends, script.due
         self.start = start
         self.write: Callable[[bytes], None] | None = write
         self.finish = finish

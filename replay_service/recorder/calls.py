@@ -12,14 +12,13 @@ from msgspec.structs import replace
 
 from replay_service import jsontext
 from replay_service.agents import session_of_request
+from replay_service.catalog.keys import Keys
 from replay_service.dialects import other_routes
-from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest, Json, Request
+from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest, Request
 from replay_service.files import recording
 from replay_service.files.appender import Appender
 from replay_service.files.records import quietly
-from replay_service.library.task import TaskTexts
-from replay_service.matching.outcome import Pin
-from replay_service.matching.query import Query
+from replay_service.matching.query import Pin, Query
 from replay_service.recorder.redaction import redacted_body, redacted_path, redacted_query, redacted_reply
 from replay_service.recorder.redactor import Redactor
 from replay_service.recorder.replies import NoTurn
@@ -27,7 +26,7 @@ from replay_service.recorder.sorter import Sorter
 from replay_service.recorder.tidying import tidied
 from replay_service.secrets import Secrets
 from replay_service.settings import Settings
-from replay_service.trajectory import OTHER_API, Removal, Turn
+from replay_service.trajectory import OTHER_API, Turn
 
 log = logging.getLogger(__name__)
 
@@ -81,12 +80,11 @@ class Recorder:
         self._settings, self._metrics, self._secrets = settings, metrics, Secrets.of(settings)
         self._adding = threading.Lock()
         self._reads: dict[tuple[Pin, str, bytes], str] = {}  # a hash of the last reply to each GET
-        self._removed: set[Removal] = set()  # those that the file holds
+        self._keys = Keys(settings)
         self._file = Appender(path, log.warning)
         try:
-            self._sorter = Sorter(TaskTexts(settings.ignore), self._file.append)
+            self._sorter = Sorter(self._keys, self._file.append)
             for run_id, trajectory in self._file.resume():
-                self._removed.update(trajectory.removed)
                 if recording.was_numbered(trajectory.scope):
                     trajectory = replace(trajectory, scope=None)
                 if run_id is not None and trajectory.turns:
@@ -101,9 +99,9 @@ class Recorder:
         for _ in self.adding(observed, turn):
             pass
 
-    def adding(self, observed: ObservedRequest, turn: Turn, assembled: Json | None = None) -> Iterator[None]:
-        """As `add`, in short steps. `assembled` is what the turn's events come to, if that is at hand."""
-        if observed.dialect and turn.unread and turn.wire and turn.wire.status < 300:
+    def adding(self, observed: ObservedRequest, turn: Turn) -> Iterator[None]:
+        """As `add`, in short steps."""
+        if observed.dialect and turn.unread and turn.wire and turn.wire.status < 300 and not turn.is_error:
             log.warning("a reply holds no finished turn, so it is recorded as it came, and serves only its own API")
         try:
             with self._adding:
@@ -166,16 +164,12 @@ class Recorder:
         turn = redacted_reply(turn, secrets, in_request=observed.body is not body)
         if turn.parts != parts and not secrets.patterns:
             log.warning("a reply quotes a key, so a replay will say [redacted] there. --keep-keys keeps a fake one")
-        if unwritten := redactor.removed - self._removed:
-            self._file.append(recording.Line(removed=tuple(sorted(unwritten))))
-            self._removed |= unwritten
         try:
-            query = Query(observed.as_model_call(), observed.pin, observed.headers)
-            _ = query.ask, query.tools
+            request = observed.as_model_call()
         except InvalidRequest:  # the upstream has answered it all the same, so it is kept whole
-            query = Query(observed.as_other_route(), observed.pin, observed.headers)
+            request = observed.as_other_route()
             turn = Turn((), timing=turn.timing, wire=turn.wire and replace(turn.wire, api=OTHER_API), unread=True)
-        return query, turn
+        return Query(request, observed.pin, observed.headers, self._keys), turn
 
 
 def _scope_of(observed: ObservedRequest) -> str | None:

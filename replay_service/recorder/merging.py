@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from replay_service.files.history import with_request
-from replay_service.identity import History, identity
+from replay_service.identity import History
 from replay_service.trajectory import Message, Tool, Trajectory, Turn
 
 
@@ -67,7 +67,7 @@ def _served_from(runs: Sequence[Trajectory], served: Sequence[_WholeCall]) -> in
 def _extended(run: Trajectory, calls: Sequence[_WholeCall]) -> Trajectory:
     if not calls:
         return run
-    history: list[int] = []
+    history = History.of([])
     tools = None
     for call in [call for call in _whole_calls(run) if not call.turn.side][-1:]:
         history, tools = _history_after(call), call.tools
@@ -80,5 +80,5 @@ def _extended(run: Trajectory, calls: Sequence[_WholeCall]) -> Trajectory:
     return replace(run, turns=tuple(turns), trailing=())
 
 
-def _history_after(call: _WholeCall) -> list[int]:
-    return [*map(identity, call.request), identity(call.turn.as_message())]
+def _history_after(call: _WholeCall) -> History:
+    return History.of([*call.request, call.turn.as_message()])

@@ -17,7 +17,7 @@ from replay_service.dialects.sse import SentEvent
 from replay_service.identity import identity
 from replay_service.recorder.redactor import Redactor, TextSlot
 from replay_service.recorder.replies import UNREADABLE
-from replay_service.secrets import Secrets
+from replay_service.secrets import REDACTED, Secrets
 from replay_service.trajectory import OTHER_API, Column, JsonPath, Message, Trajectory, Turn, Wire
 
 Stored = TypeVar("Stored", Turn, Trajectory)
@@ -39,7 +39,7 @@ class _StreamedText(NamedTuple):
 
 
 def redacted_body(body: bytes, redactor: Redactor) -> bytes:
-    if not redactor.may_change(body):
+    if not redactor.secrets.may_be_in(body):
         return body
     before = redactor.count
     try:
@@ -80,21 +80,23 @@ def redacted_reply(turn: Turn, secrets: Secrets, *, in_request: bool = False) ->
 
 def redacted_trajectory(trajectory: Trajectory, secrets: Secrets) -> Trajectory:
     """As the recorder would have written it."""
-    redactor, turns = Redactor(secrets), []
+    redactor, turns, has_changed_reply = Redactor(secrets), [], False
     for turn in trajectory.turns:
-        asked = Turn(turn.parts, inputs=turn.inputs, tools=turn.tools)  # a reply comes back in later requests
+        # A reply comes back in later requests, where the hash of its reasoning no longer holds once it is redacted.
+        fields = {n: dict.fromkeys(f, REDACTED) for n, f in turn.fields.items()} if has_changed_reply else turn.fields
+        asked = Turn(turn.parts, inputs=turn.inputs, tools=turn.tools, ask=turn.ask, fields=fields)
         if turn.ask and turn.ask.api == OTHER_API:
             calls = [_redacted_other_call(entry, redactor) for entry in turn.inputs if isinstance(entry, Message)]
             asked = replace(asked, inputs=tuple(calls))
         else:
             asked = _redacted_struct(asked, redactor)
-        turn = replace(turn, inputs=asked.inputs, tools=asked.tools)
+        turn = replace(turn, inputs=asked.inputs, tools=asked.tools, ask=asked.ask, fields=asked.fields)
         turns.append(redacted_reply(turn, secrets, in_request=bool(redactor.count)))
+        has_changed_reply = has_changed_reply if turn.side else turns[-1].parts != turn.parts
     trailing = _redacted_struct(Trajectory((), trailing=trajectory.trailing), redactor).trailing
     source = trajectory.source and secrets.removed(trajectory.source)
     heading = _without_keys(replace(trajectory, turns=(), trailing=trailing, source=source), secrets)
-    added = sorted(redactor.removed.difference(trajectory.removed))
-    return replace(heading, turns=tuple(turns), removed=(*trajectory.removed, *added))
+    return replace(heading, turns=tuple(turns))
 
 
 def joined_texts(wire: Wire) -> list[str]:
@@ -117,9 +119,9 @@ def _without_keys(value: Stored, secrets: Secrets) -> Stored:
 
 
 def _redacted_struct(value: Stored, redactor: Redactor) -> Stored:
-    if not redactor.may_change(jsontext.dumps_struct(value)):
+    if not redactor.secrets.may_be_in(jsontext.dumps_struct(value)):
         return value
-    return msgspec.convert(redactor.value(msgspec.to_builtins(value)), type(value))
+    return msgspec.convert(redactor.value(msgspec.to_builtins(value, str_keys=True)), type(value), str_keys=True)
 
 
 def _redacted_route(line: str, redactor: Redactor) -> str:

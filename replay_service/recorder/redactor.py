@@ -6,9 +6,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from replay_service import jsontext
-from replay_service.recorder.removals import RemovalFinder, removals_of
-from replay_service.secrets import REDACTED, Secrets, Span, outside_marks
-from replay_service.trajectory import Removal
+from replay_service.secrets import REDACTED, Secrets, Span
 
 # A user's pattern leaves these alone: a call or a reply would break without them.
 _PROTOCOL_FIELDS = frozenset(
@@ -47,15 +45,9 @@ _TOP = TextSlot()
 
 
 class Redactor:
-    """Takes out `secrets`, and what `finder` finds."""
-
-    def __init__(self, secrets: Secrets, finder: RemovalFinder | None = None) -> None:
-        self.secrets, self._finder = secrets, finder
+    def __init__(self, secrets: Secrets) -> None:
+        self.secrets = secrets
         self.count = 0  # of the texts that it has changed
-        self.removed: set[Removal] = set()  # of the user's patterns, and never of a key
-
-    def may_change(self, data: bytes) -> bool:
-        return self._finder is not None or self.secrets.may_be_in(data)
 
     def name(self, text: str) -> str:
         """An id, or the name of a field: only keys are taken out."""
@@ -92,12 +84,7 @@ class Redactor:
         return result
 
     def _spans(self, text: str, only_keys: bool = False) -> list[Span]:
-        spans = keys = self.secrets.only_keys.spans(text)
-        if not only_keys and (self.secrets.patterns or self._finder):
-            spans = outside_marks(text, self.secrets.spans(text) + (self._finder.spans(text) if self._finder else []))
-            for (start, stop), removal in zip(spans, removals_of(text, spans), strict=True):
-                if not any(start <= key_start < stop for key_start, _ in keys):
-                    self.removed.add(removal)
+        spans = (self.secrets.only_keys if only_keys else self.secrets).spans(text)
         self.count += bool(spans)
         return spans
 

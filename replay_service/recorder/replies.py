@@ -35,7 +35,6 @@ class ReplyReader:
         self._status, self._content_type = 200, ""
         self._chunks: list[bytes] = []
         self._stream: StreamLog | None = None
-        self.assembled: Json | None = None  # what a stream's events come to, once `turn` has worked that out
 
     def start(self, status: int, content_type: str) -> None:
         self._status, self._content_type = status, content_type
@@ -83,7 +82,7 @@ class ReplyReader:
     def _of_stream(self, runs: list[EventRun]) -> Turn:
         wire = stored.of_runs(self._api, runs, self._dialect.envelope_key if self._dialect else None)
         try:
-            body = self.assembled = self._assemble(runs)
+            body = self._assemble(runs)
         except UNREADABLE:
             body = {}
         if body is None and not wire.is_error:

@@ -14,17 +14,16 @@ from operator import eq
 from msgspec.structs import replace
 
 from replay_service.agents import ANY_AGENT
+from replay_service.catalog.indexing import delegated_prompts
+from replay_service.catalog.keys import Keys, fingerprint
+from replay_service.dialects.fields import kept_tools
 from replay_service.files.history import with_request
 from replay_service.files.recording import Line
 from replay_service.files.sealing import Sealer
-from replay_service.identity import ASSISTANT, SYSTEM, USER, History, identity, unmasked
-from replay_service.library.cues import tools_digest
-from replay_service.library.replies import delegated_prompts, is_sent_back_as
-from replay_service.library.task import TaskTexts
+from replay_service.identity import ASSISTANT, SYSTEM, USER, History, digest, identity
+from replay_service.matching.finding import narrowed
 from replay_service.matching.query import Query
-from replay_service.matching.ranking import narrowed
 from replay_service.matching.side_calls import is_worded_as_one
-from replay_service.matching.tasks import shows_compaction
 from replay_service.trajectory import OTHER_API, Message, Trajectory, Turn
 
 _MOST_OPEN_RUNS = 20_000  # the run that has been silent longest is forgotten, and would go on as a new trajectory
@@ -41,8 +40,9 @@ class _OpenRun:
     owner: tuple[str | None, int | None]  # the pinned instance and attempt
     scope: str | None
     task: str = ""  # until the first main turn, the prompts of the side calls
-    roles: bytes = b""  # this and `identities` are the history after the last main turn
+    roles: bytes = b""  # this and the next two are the history after the last main turn
     identities: "array[int]" = field(default_factory=lambda: array("q"))
+    fields: "array[int]" = field(default_factory=lambda: array("q"))
     system: int = 0
     reply: Message | None = None
     tools: int | None = None
@@ -52,10 +52,14 @@ class _OpenRun:
     sealer: Sealer = field(default_factory=Sealer)
     is_restored: bool = False
 
+    @property
+    def history(self) -> History:
+        return History(self.roles, self.identities.tolist(), self.fields.tolist(), _not_at_hand)
+
 
 class Sorter:
-    def __init__(self, texts: TaskTexts, write: Callable[[Line], None]) -> None:
-        self._texts = texts
+    def __init__(self, keys: Keys, write: Callable[[Line], None]) -> None:
+        self._keys = keys
         self._write = write
         self._runs: dict[str, _OpenRun] = {}  # the latest active last
         self._by_key: defaultdict[_Key, list[_OpenRun]] = defaultdict(list)
@@ -69,7 +73,7 @@ class Sorter:
         main = [number for number, (turn, _) in enumerate(requests) if not turn.side]
         for number, (turn, request) in enumerate(requests):
             run.sealer.passed(turn)
-            run.tools = run.tools if turn.tools is None or turn.side else tools_digest(turn.tools)
+            run.tools = run.tools if turn.tools is None or turn.side else digest(turn.tools)
             if not main or number == main[0] or number >= main[-1]:
                 self._advance(run, turn, History.of(request))
 
@@ -77,12 +81,12 @@ class Sorter:
         """Returns the turn with what it holds of its request. If writing fails, nothing has changed."""
         run, history = self._continued(query, scope)
         is_side = turn.unread or (run is None and is_worded_as_one(query))
-        if run is None and query.ask.api != OTHER_API:
+        if run is None and query.request.api != OTHER_API:
             run = self._run_of(query, scope, is_side)
-        tools = query.tools if is_side or run is None or run.tools != query.tools_digest else None
-        turn = with_request(
-            replace(turn, side=is_side, tools=tools, ask=query.ask), history, run.identities if run else ()
-        )
+        tools = kept_tools(query.request.tools)
+        is_as_before = not is_side and run is not None and run.tools == digest(tools)
+        turn = replace(turn, side=is_side, tools=None if is_as_before else tools, ask=query.request.ask())
+        turn = with_request(turn, history, run.history if run else History.of([]))
         if run is None:
             run = _OpenRun(uuid.uuid4().hex[:16], (query.pin.instance, query.pin.attempt), scope)
             self._write(Line(id=run.id, trajectory=self._opened(run, query, run.sealer.sealed(turn))))
@@ -90,12 +94,12 @@ class Sorter:
         else:
             self._write(Line(id=run.id, turn=run.sealer.sealed(turn)))
         run.sealer.passed(turn)
-        run.tools = run.tools if is_side else query.tools_digest
+        run.tools = run.tools if is_side else digest(tools)
         self._advance(run, turn, history)
         return turn
 
     def _opened(self, run: _OpenRun, query: Query, turn: Turn) -> Trajectory:
-        parent = None if query.ask.api == OTHER_API else self._parent_of(query, run)
+        parent = None if query.request.api == OTHER_API else self._parent_of(query, run)
         return Trajectory(
             turns=(turn,),
             instance_id=query.pin.instance,
@@ -114,7 +118,7 @@ class Sorter:
         for runs in self._candidates(query, scope, is_side):
             runs = [run for run in runs if self._may_own(run, query, scope)]
             if runs := narrowed(
-                runs, lambda run: run.system == query.digests.system, lambda run: -len(run.summaries) * is_side
+                runs, lambda run: run.system == _system_of(query.history), lambda run: -len(run.summaries) * is_side
             ):
                 return runs[0]
         return None
@@ -127,7 +131,8 @@ class Sorter:
 
     def _candidates(self, query: Query, scope: str | None, is_side: bool) -> Iterator[list[_OpenRun]]:
         history, last = query.history, query.history.last_reply()
-        before_reply, after_reply = history.digests_around_replies()
+        chain, replies = _chain(history), history.with_role(ASSISTANT)
+        before_reply, after_reply = [chain[n] for n in replies], [chain[n + 1] for n in replies]
         task = self._task_text(query.opening)
         if last is not None:
             yield self._found("answered", after_reply[-1])  # it extends a run's history
@@ -139,15 +144,15 @@ class Sorter:
         yield from self._asked_again(query)
         if last is not None:
             yield self._rewritten(query, task)
-            for digest in reversed(after_reply[:-1]):  # it extends a run's history, with replies of the agent's own
-                yield self._found("answered", digest)
+            for start in reversed(after_reply[:-1]):  # it extends a run's history, with replies of the agent's own
+                yield self._found("answered", start)
         results = [message.call_id for message in query.tail if message.role == "tool"]
         if results and last is None:  # the provider keeps the history
             kept = {history.identities[n] for n in history.opening() if history.message(n).attachments}
             yield [run for run in self._found("called", results[0]) if not kept.isdisjoint(run.identities)]
         elif last is None and is_side:
             yield self._compacted(query, task)  # it quotes a run's summary, to ask about it
-            asked_before = query.digests.messages
+            asked_before = chain[-1]
             yield [
                 run for run in self._recent() if asked_before not in run.side_requests and _belong(run, run.task, task)
             ]
@@ -159,17 +164,16 @@ class Sorter:
         runs = [run for run in self._found("response", query.request.continues) if self._may_own(run, query, scope)]
         if not runs:
             return None, query.history
-        earlier = History(runs[-1].roles, runs[-1].identities, _not_at_hand)
-        return runs[-1], earlier.continued_by(query.request.history)
+        return runs[-1], runs[-1].history.continued_by(query.request.history)
 
     def _asked_again(self, query: Query) -> Iterator[list[_OpenRun]]:
         """The same request with a complaint added, or, past turn 0, just the same request."""
         history, size = query.history, len(query.history.roles)
-        for added in range(0 if query.digests.reply_count else 1, _MOST_ADDED_MESSAGES + 1):
+        for added in range(0 if query.replies else 1, _MOST_ADDED_MESSAGES + 1):
             if added >= size or (added and history.roles[-added] != USER):
                 return
-            runs = self._found("asked", history.up_to(size - added).digests().messages)
-            runs = [run for run in runs if run.system == query.digests.system]
+            runs = self._found("asked", _chain(history)[size - added])
+            runs = [run for run in runs if run.system == _system_of(query.history)]
             yield narrowed(runs, lambda run: not (run.reply and run.reply.calls))
 
     def _rewritten(self, query: Query, task: str) -> list[_OpenRun]:
@@ -180,7 +184,9 @@ class Sorter:
         sent = {value for role, value in zip(history.roles, history.identities, strict=True) if role != SYSTEM}
         first = next(value for role, value in zip(history.roles, history.identities, strict=True) if role != SYSTEM)
         runs = [
-            run for run in runs if run.task == task or first in run.identities or shows_compaction(query) or run.scope
+            run
+            for run in runs
+            if run.task == task or first in run.identities or _is_summary(query.opening) or run.scope
         ]
         backwards = history.identities[: history.roles.rindex(ASSISTANT) + 1][::-1]
         return narrowed(
@@ -215,7 +221,7 @@ class Sorter:
         parents = [run for run in parents if run.task != task and run.owner == child.owner]
         if not parents and child.scope and child.scope.startswith("session:"):
             first = self._found("session", child.scope)[:1]
-            parents = [run for run in first if run.reply and (run.task != task or query.digests.reply_count)]
+            parents = [run for run in first if run.reply and (run.task != task or query.replies)]
         return max(reversed(parents), key=lambda run: run.scope == child.scope, default=None)
 
     # What is remembered of each run
@@ -230,9 +236,9 @@ class Sorter:
             return
         if run.reply is None:
             run.task = self._task_text(request.messages(request.opening()))
-        digests = request.digests()
+        asked = _chain(request)[-1]
         if turn.side:
-            run.side_requests.add(digests.messages)
+            run.side_requests.add(asked)
             run.summaries += [" ".join(turn.text.split())] if turn.text.strip() else []
             more = ("summarised",) if run.reply else ("waiting",)
             # A provider that compacts a history answers with an opaque item, which then stands in for it.
@@ -241,15 +247,16 @@ class Sorter:
             return
         reply = turn.as_message()
         lasting = [key for key in run.keys if key[0] in ("delegated", "session")]
-        if ("asked", digests.messages) in run.keys:  # the agent may go on from any reply to the same request
+        if ("asked", asked) in run.keys:  # the agent may go on from any reply to the same request
             lasting = list(run.keys)
         run.roles, run.identities = request.roles + b"a", array("q", [*request.identities, identity(reply)])
-        run.reply, run.system, run.summaries = reply, digests.system, []
+        run.fields = array("q", [*request.fields, 0])
+        run.reply, run.system, run.summaries = reply, _system_of(request), []
         keys: list[_Key] = [
-            ("asked", digests.messages),
-            ("answered", digests.extended(b"a", run.identities[-1:]).messages),
+            ("asked", asked),
+            ("answered", hash((asked, run.identities[-1]))),
             ("reply", run.identities[-1]),
-            *(("answered", digest) for digest in _digests_if_joined(request, reply)),
+            *(("answered", joined) for joined in _digests_if_joined(request, reply)),
             *([("response", turn.response_id)] if turn.response_id else []),
             *([("session", run.scope)] if run.scope else []),
             *(("called", call.id) for call in reply.calls),
@@ -273,7 +280,7 @@ class Sorter:
         return islice(reversed(self._runs.values()), _MOST_SEARCHED)
 
     def _task_text(self, opening: list[Message]) -> str:
-        return "\n".join(self._texts.prompts(opening, ANY_AGENT))
+        return "\n".join(self._keys.prompts(opening))
 
 
 def _digests_if_joined(request: History, reply: Message) -> list[int]:
@@ -286,18 +293,34 @@ def _digests_if_joined(request: History, reply: Message) -> list[int]:
         return []
     attachments = start.attachments + reply.attachments
     joined = Message("assistant", start.text + reply.text, start.calls + reply.calls, attachments=attachments)
-    return [request.up_to(len(request.roles) - 1).digests().extended(b"a", [identity(joined)]).messages]
+    return [hash((_chain(request)[-2], identity(joined)))]
 
 
 def _is_made_from(sent: Message, reply: Message) -> bool:
     """Agents also wrap a reply in words of their own, or make up its calls' ids."""
     quotes_it = bool(reply.text.strip()) and reply.text.strip() in sent.text and not sent.calls
     refers_to_it = any(attachment.kind == "item_reference" for attachment in sent.attachments)
+    has_its_calls = fingerprint(sent) == fingerprint(reply) and not sent.text.strip().replace(reply.text.strip(), "")
     return (
-        quotes_it
-        or refers_to_it
-        or is_sent_back_as(sent, reply)
-        or identity(sent, unmasked) == identity(reply, unmasked)
+        quotes_it or refers_to_it or has_its_calls or identity(sent, with_ids=False) == identity(reply, with_ids=False)
+    )
+
+
+def _chain(history: History) -> list[int]:
+    """A hash of each start of a history, from the empty one on. Its system prompt does not count."""
+    chain = [0]
+    for role, value in zip(history.roles, history.identities, strict=True):
+        chain.append(chain[-1] if role == SYSTEM else hash((chain[-1], value)))
+    return chain
+
+
+def _system_of(history: History) -> int:
+    return hash(tuple(history.identities[position] for position in history.with_role(SYSTEM)))
+
+
+def _is_summary(opening: list[Message]) -> bool:
+    return not ANY_AGENT.prompts_in(opening) or any(
+        m.role == "user" and ANY_AGENT.tells_of_compaction(m) for m in opening
     )
 
 

@@ -9,12 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, cast, get_args
 
-from msgspec.structs import replace
-
+from replay_service.catalog.recognition import OWN_FORMAT
 from replay_service.errors import UserError
 from replay_service.files import recording
 from replay_service.files.records import LogFile, quietly
-from replay_service.library.recognition import OWN_FORMAT
 from replay_service.recorder.merging import merged
 from replay_service.recorder.redaction import redacted_trajectory
 from replay_service.recorder.tidying import tidied
@@ -60,8 +58,6 @@ class Take:
             runs = merged([redacted_trajectory(run, secrets) for run in kept], fresh, self._replayed)
             if sum(len(run.turns) for run in runs) == sum(len(run.turns) for run in kept):
                 return
-            removed = {removal for run in (runs[0], *fresh) for removal in run.removed}
-            runs[0] = replace(runs[0], removed=tuple(removed))
             recording.write_readable(self.path, tidied(runs, self.settings))
 
     def _current_stamp(self) -> tuple[int, int] | None:

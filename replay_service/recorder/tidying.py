@@ -7,10 +7,10 @@ from itertools import count
 from msgspec.structs import replace
 
 from replay_service import jsontext
-from replay_service.identity import Mask, arguments_of, identity, mask_of
-from replay_service.library.task import Markers
+from replay_service.catalog.keys import Keys
+from replay_service.identity import History, arguments_of
 from replay_service.settings import Settings
-from replay_service.trajectory import Kept, Trajectory, opening_of
+from replay_service.trajectory import Ask, Kept, Message, Trajectory
 
 
 def tidied(trajectories: Iterable[Trajectory], settings: Settings) -> Iterator[Trajectory]:
@@ -39,7 +39,7 @@ def is_from_proxy(run: Trajectory) -> bool:
 
 def _in_fixed_order(runs: Sequence[Trajectory], settings: Settings) -> list[Trajectory]:
     """By what they ask first. Runs whose order decides what is served form a group, and keep that order."""
-    mask, markers = mask_of(settings.ignore), Markers(settings.task_pattern)
+    keys = Keys(settings)
     leaders = list(range(len(runs)))  # following these leads to one member of the group
 
     def group_of(number: int) -> int:
@@ -50,34 +50,39 @@ def _in_fixed_order(runs: Sequence[Trajectory], settings: Settings) -> list[Traj
 
     first_with: dict[Hashable, int] = {}
     for number, run in enumerate(runs):
-        for claim in _claims(run, mask, markers):
+        for claim in _claims(run, keys):
             leaders[group_of(number)] = group_of(first_with.setdefault(claim, number))
     ranks: dict[int, tuple[bool, bytes]] = {}
     for number, run in enumerate(runs):
-        rank = run.parent_session is not None, _opening_words(run, mask)
+        rank = run.parent_session is not None, _opening_words(run, keys)
         ranks[group_of(number)] = min(rank, ranks.get(group_of(number), rank))
     return [runs[number] for number in sorted(range(len(runs)), key=lambda number: ranks[group_of(number)])]
 
 
-def _claims(run: Trajectory, mask: Mask, markers: Markers) -> Iterator[Hashable]:
+def _claims(run: Trajectory, keys: Keys) -> Iterator[Hashable]:
     """Its requests, which are dealt in order, and the task whose attempts are numbered in order."""
-    name = run.instance_id or markers.find(opening_of(run.first_request()))
-    if name and not run.parent_session and run.attempt is None:
+    first = History.of(run.first_request())
+    marker = keys.marker(first, first.opening())
+    if (name := run.instance_id or (marker and marker.name)) and not run.parent_session and run.attempt is None:
         yield name
-    history: list[int] = []
+    history: list[Hashable] = []
     for turn in run.turns:
         request = [] if turn.rewrites else list(history)
         for entry in turn.inputs:
-            request += history[entry.start : entry.stop] if isinstance(entry, Kept) else [identity(entry, mask)]
-        yield run.instance_id, run.attempt, turn.ask and (turn.ask.model, turn.ask.seed), hash(tuple(request))
-        history = history if turn.side else [*request, identity(turn.as_message(), mask)]
+            request += history[entry.start : entry.stop] if isinstance(entry, Kept) else [hash(_words(entry, keys))]
+        yield run.instance_id, run.attempt, turn.ask and (turn.ask.model, _seed_of(turn.ask)), hash(tuple(request))
+        history = history if turn.side else [*request, hash(_words(turn.as_message(), keys))]
 
 
-def _opening_words(run: Trajectory, mask: Mask) -> bytes:
+def _opening_words(run: Trajectory, keys: Keys) -> bytes:
     """The latest message first: a change to the system prompt then moves no run."""
-    messages = [
-        [mask(message.text), *(mask(arguments_of(call)) for call in message.calls), *map(repr, message.attachments)]
-        for message in reversed(run.first_request())
-    ]
-    ask = run.turns[0].ask
-    return jsontext.dumps([run.instance_id, run.attempt, messages, run.model, ask and ask.seed])
+    messages, ask = [_words(message, keys) for message in reversed(run.first_request())], run.turns[0].ask
+    return jsontext.dumps([run.instance_id, run.attempt, messages, run.model, ask and _seed_of(ask)])
+
+
+def _words(message: Message, keys: Keys) -> tuple[str, ...]:
+    return *map(keys.masked, [message.text, *map(arguments_of, message.calls)]), *map(repr, message.attachments)
+
+
+def _seed_of(ask: Ask) -> str:
+    return str(ask.options.get("seed"))

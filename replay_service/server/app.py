@@ -22,8 +22,8 @@ from replay_service.server.access import Access
 from replay_service.server.address import address_of
 from replay_service.server.calls import CallHandler
 from replay_service.server.metrics import CONTENT_TYPE
+from replay_service.server.pages import add_viewer
 from replay_service.server.service import Service, Worker
-from replay_service.server.viewer.routes import add_viewer
 from replay_service.settings import Settings, demo_path, flag_of
 
 _OPTIONS_OF_THE_PROCESS = ("host", "port", "workers", "log_format", "shutdown_grace")

@@ -52,12 +52,18 @@ class CallHandler:
         self, answer: Callable[[Exchange], Awaitable[None]], scope: Scope, receive: Receive, send: Send
     ) -> None:
         if transport := scope.pop(SCOPE_KEY, None):  # left in, it would be a reference cycle
-            await answer(Exchange(scope, receive, transport, self._worker.limits, self._service.metrics))
+            await answer(
+                Exchange(scope, receive, transport, self._worker.limits, self._service.metrics, self._service.secrets)
+            )
         elif scope["type"] == "websocket":
             await _decline(WebSocket(scope, receive, send))
         else:
             with AsgiTransport(scope, receive, send, self._service.settings.send_timeout) as transport:
-                await answer(Exchange(scope, receive, transport, self._worker.limits, self._service.metrics))
+                await answer(
+                    Exchange(
+                        scope, receive, transport, self._worker.limits, self._service.metrics, self._service.secrets
+                    )
+                )
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
@@ -130,7 +136,7 @@ class CallHandler:
             metrics.observe("request_duration_seconds", time.monotonic() - arrival)
 
     def _models(self) -> dict[str, object]:
-        names = list(self._service.library.models if self._service.library else ()) or ["replay"]
+        names = (self._service.catalog.models() if self._service.catalog else []) or ["replay"]
         listed = {dialect.vendor.model_list_field: list(map(_model, names)) for dialect in DIALECTS}
         return {"object": "list", **listed, "has_more": False, "first_id": names[0], "last_id": names[-1]}
 

@@ -10,8 +10,9 @@ from starlette.types import Receive, Scope
 from replay_service.agents import ANY_AGENT
 from replay_service.dialects import DIALECTS
 from replay_service.dialects.base import CallUrl, Dialect, InvalidRequest
-from replay_service.matching.outcome import Pin
+from replay_service.matching.query import Pin
 from replay_service.recorder.calls import ObservedRequest
+from replay_service.secrets import Secrets
 from replay_service.server.address import address_of
 from replay_service.server.body import Share, read_body
 from replay_service.server.limits import Limits
@@ -32,10 +33,12 @@ def header_value(text: str) -> bytes:
 
 
 class Exchange:
-    __slots__ = ("_receive", "address", "headers", "instance", "metrics", "scope", "share", "transport")
+    __slots__ = ("_receive", "_secrets", "address", "headers", "instance", "metrics", "scope", "share", "transport")
 
-    def __init__(self, scope: Scope, receive: Receive, transport: Transport, limits: Limits, metrics: Metrics) -> None:
-        self.share, self.metrics = Share(limits), metrics
+    def __init__(
+        self, scope: Scope, receive: Receive, transport: Transport, limits: Limits, metrics: Metrics, secrets: Secrets
+    ) -> None:
+        self.share, self.metrics, self._secrets = Share(limits), metrics, secrets
         self.scope, self._receive, self.transport = scope, receive, transport
         self.address = address_of(scope)
         self.instance: str | None = None  # the id of the recording that it matched, under which it is recorded
@@ -60,6 +63,11 @@ class Exchange:
         """The API in whose shape this request is answered."""
         hinted = (dialect for dialect in DIALECTS if dialect.vendor.telltale_header in self.headers)
         return self.address.dialect or self.address.counting or next(hinted, DIALECTS[0])
+
+    @property
+    def secrets(self) -> Secrets:
+        """Ours, and those that came with this request."""
+        return self._secrets.with_call(self.headers, self.scope["query_string"])
 
     def pin(self) -> Pin:
         address, headers = self.address, self.headers
@@ -91,7 +99,7 @@ class Exchange:
         await self.transport.respond(status, [JSON, *headers], body)
 
     async def fail(self, status: int, code: str, message: str, headers: Headers = (NO_RETRY,)) -> None:
-        await self.respond(status, self.dialect.error(status, code, message), headers)
+        await self.respond(status, self.dialect.error(status, code, self.secrets.only_keys.removed(message)), headers)
 
 
 def _decoded(value: str | None) -> str | None:

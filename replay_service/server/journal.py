@@ -4,27 +4,24 @@ import asyncio
 import logging
 import os
 import queue
-import re
 import socket
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
-from itertools import zip_longest
 from pathlib import Path
 
 from replay_service import jsontext
-from replay_service.agents import NO_AGENT
 from replay_service.agents.common.commands import command_of
 from replay_service.agents.profile import Profile
 from replay_service.errors import UserError
 from replay_service.files import journal
-from replay_service.identity import mask_of
-from replay_service.library.cues import Kind
-from replay_service.matching.outcome import Outcome
-from replay_service.matching.status import Comparison
+from replay_service.identity import MASK
+from replay_service.matching.explaining import shared_length
+from replay_service.matching.outcome import Outcome, Texts
+from replay_service.matching.status import ToolResult
 from replay_service.secrets import Secrets
 from replay_service.trajectory import OTHER_API
 
@@ -34,7 +31,7 @@ _MOST_WAITING = 20_000
 _BATCH_SECONDS = 0.1  # waking for each call would take the interpreter from the event loop each time
 _EXCERPT_CHARACTERS = 400
 _LONGEST_NAME = 1000
-_MASK = mask_of()
+_MOST_DIFFERENCES = 20
 
 
 def check_folder(folder: Path) -> None:
@@ -50,64 +47,62 @@ def check_folder(folder: Path) -> None:
 
 
 def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: Secrets) -> journal.JournalCall:
-    entry, cue = outcome.recording, outcome.cue
-    profile = entry.profile if entry else NO_AGENT
-    # The matcher knows what the log lacks and what to ignore. It does not compare past the recording's end.
-    may_differ = "output" in outcome.drift or outcome.miss == "exhausted"
-    asks_aside = bool(cue and cue.kind & Kind.SIDE)  # then its user message is no command's output
-    results = [result for result in outcome.results() if result.call or not asks_aside]
+    recording, call = outcome.recording, outcome.call
+    is_aside = bool(call and call.kind in ("side", "route"))  # then its user message is no command's output
+    results = [result for result in outcome.results() if result.call or not is_aside]
+    latest = call.turn - 1 if call else 0
+    differences = [found for found in outcome.differences if found.kind != "output" or found.turn >= latest]
+    changed = [found for found in differences if found.kind == "output"]
+    nearest = outcome.explain(changed) if changed else None
+    outputs = list(nearest.texts) if nearest else []
     return journal.JournalCall(
-        run=run and secrets.only_keys.removed(run)[:_LONGEST_NAME],
+        run=run and run[:_LONGEST_NAME],
         instance=outcome.key,
-        attempt=entry.attempt if entry and entry.attempt >= 0 else None,
+        attempt=recording.attempt if recording and recording.attempt >= 0 else None,
         turn=outcome.turn,
         api=api,
         outcome=outcome.name,
         reason=outcome.miss or outcome.divergence,
         cause=outcome.cause or None,
-        recording=entry.id if entry else None,
-        recorded_turns=entry.turns if entry else None,
-        side=api == OTHER_API or bool((entry and entry.is_sub_agent) or (cue and cue.kind & Kind.SIDE)),
+        recording=recording.id if recording else None,
+        recorded_turns=recording.turns if recording else None,
+        side=api == OTHER_API or is_aside or bool(recording and recording.is_sub_agent),
         started=started,
-        results=[_tool_result(result, profile, may_differ, secrets) for result in results],
+        results=[_tool_result(result, recording.profile, outputs, secrets) for result in results] if recording else [],
         drift=list(outcome.drift),
+        differences=[
+            journal.JournalDifference(found.kind, found.turn, secrets.only_keys.removed(found.where)[:_LONGEST_NAME])
+            for found in differences[:_MOST_DIFFERENCES]
+        ],
     )
 
 
-def _tool_result(result: Comparison, profile: Profile, may_differ: bool, secrets: Secrets) -> journal.ToolResult:
+def _tool_result(result: ToolResult, profile: Profile, changed: list[Texts], secrets: Secrets) -> journal.ToolResult:
     then, now = (None if status is None else str(status) for status in (result.recorded_status, result.observed_status))
     entry = journal.ToolResult(
         secrets.only_keys.removed(result.call.name) if result.call else None, then, now, result.diverged
     )
     entry.command = _excerpt(secrets.removed(command_of(result.call, result.reply_text, profile)), 0)
-    if result.diverged or (may_differ and result.recorded.text != result.observed.text):
-        recorded, observed = (secrets.removed(profile.own_text(m.text)) for m in (result.recorded, result.observed))
-        starts = _first_difference(recorded, observed, profile)
-        entry.output_changed = may_differ and starts is not None
-        if entry.diverged or entry.output_changed:
-            entry.recorded, entry.observed = (
-                _excerpt(text, start - _EXCERPT_CHARACTERS // 4)
-                for text, start in zip((recorded, observed), starts or (0, 0), strict=True)
-            )
+    difference = next((texts for texts in changed if texts.difference.where == result.where), None)
+    entry.output_changed = difference is not None
+    if difference or result.diverged:
+        # Where the texts first differ is known only for them as they were compared, so that line is looked for.
+        sides = [secrets.removed(profile.own_text(message.text)) for message in (result.recorded, result.observed)]
+        compared = (difference.recorded, difference.sent) if difference else sides
+        entry.recorded, entry.observed = (
+            _excerpt(text, _start_in(text, each, shared_length(*compared)) - _EXCERPT_CHARACTERS // 4)
+            for text, each in zip(sides, compared, strict=True)
+        )
     return entry
 
 
-def _first_difference(first: str, second: str, profile: Profile) -> tuple[int, int] | None:
-    """Where each text has it, if they differ in more than white space and what changes from run to run."""
-    for lines in zip_longest(_lines(first), _lines(second), fillvalue=(max(len(first), len(second)), "")):
-        (first_start, ours), (second_start, theirs) = lines
-        if ours != theirs and _loose(ours, profile) != _loose(theirs, profile):
-            shared = len(os.path.commonprefix([ours, theirs]))  # noqa: RUF071
-            return first_start + shared, second_start + shared
-    return None
-
-
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    return ((line.start(), line[0]) for line in re.finditer(r"\S.*", text))
-
-
-def _loose(line: str, profile: Profile) -> list[str]:
-    return _MASK(profile.without_volatile(line)).split()
+def _start_in(text: str, compared: str, position: int) -> int:
+    """A position in the text as it was compared, in which dates and the like may be masked, as one in `text`."""
+    if text[:position] == compared[:position]:
+        return position
+    line = compared[compared.rfind("\n", 0, position) + 1 :].partition("\n")[0]
+    found = text.find(max(line.split(MASK), key=len))
+    return found if found > 0 else position
 
 
 def _excerpt(text: str, start: int) -> str:

@@ -18,7 +18,7 @@ from replay_service.matching.outcome import DivergenceKind, DriftKind, MissReaso
 from replay_service.trajectory import OTHER_API
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-OUTCOMES = ("hit", "shifted", "diverged", "miss", "refused", "ended", "forwarded", "fault", "invalid")
+OUTCOMES = ("hit", "shifted", "diverged", "miss", "provider_error", "refused", "ended", "forwarded", "fault", "invalid")
 Limit = Literal["body", "bodies_in_flight", "headers", "open_files"]
 _APIS = [*(dialect.name for dialect in DIALECTS), OTHER_API]
 
@@ -28,12 +28,13 @@ _COUNTERS: dict[str, tuple[str, dict[str, Sequence[str]]]] = {
     "misses": ("Calls that no recorded turn answers.", {"reason": get_args(MissReason)}),
     "divergences": ("Calls whose history differs from the recording.", {"kind": get_args(DivergenceKind)}),
     "drift": ("Calls that differ from the recording in what does not change the turn.", {"kind": get_args(DriftKind)}),
+    "fresh_values": ("Values in replies that were replaced by this run's, as --fresh asks.", {}),
     "tokens": ("Tokens in the replayed replies that went out whole.", {}),
     "limits_reached": ("Requests that a limit refused, and times that open files ran out.", {"limit": get_args(Limit)}),
     "unread_files": ("Files skipped at the start because they could not be read.", {}),
     "journal_dropped": ("Calls left out of the journal because its disk fell behind or was full.", {}),
     "record_failures": ("Calls that could not be added to the recording.", {}),
-    "upstream_errors": ("Errors of the upstream that a retry may cure. They are relayed, and not recorded.", {}),
+    "upstream_errors": ("Errors of the upstream while recording.", {}),
 }
 _HISTOGRAMS = {
     "request_duration_seconds": (

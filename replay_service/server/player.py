@@ -23,8 +23,8 @@ class Player:
 
     async def send(self, transport: Transport, script: Script, arrival: float, headers: Headers) -> Delivery:
         """A script that ends before its body does is cut there."""
-        whole, stream = script.ends[-1] == len(script.body), script.streamed
-        content_type = b"content-type", " ".join(script.content_type.split()).encode("ascii", "replace")
+        reply, whole, stream = script.rendering, script.is_whole, script.rendering.streamed
+        content_type = b"content-type", " ".join(reply.content_type.split()).encode("ascii", "replace")
         headers = [content_type, *(_UNBUFFERED if stream else ()), *headers]
         if stream and (script.due[-1] or not whole):
             return await self._stream(transport, script, arrival, headers)
@@ -35,9 +35,9 @@ class Player:
         lag = self._clock.now() - arrival - script.due[-1]
         headers.append(self._server_timing(arrival))
         if stream:
-            await transport.respond_with_events(headers, script.body)
+            await transport.respond_with_events(headers, reply.body)
         else:
-            await transport.respond(script.status, headers, script.body)
+            await transport.respond(reply.status, headers, reply.body)
         return Delivery(not transport.lost, max(lag, 0.0))
 
     async def _stream(self, transport: Transport, script: Script, arrival: float, headers: Headers) -> Delivery:
@@ -46,11 +46,11 @@ class Player:
         async def produce(write: Write) -> None:
             nonlocal delivery
             played = await self._play(transport, script, arrival, write)
-            delivery = Delivery(played.completed and script.ends[-1] == len(script.body), played.lag)
+            delivery = Delivery(played.completed and script.is_whole, played.lag)
             if not delivery.completed:
                 transport.cut()
 
-        await transport.stream(script.status, [*headers, self._server_timing(arrival)], produce)
+        await transport.stream(script.rendering.status, [*headers, self._server_timing(arrival)], produce)
         return delivery
 
     async def _play(self, transport: Transport, script: Script, arrival: float, write: Write) -> Delivery:

@@ -68,7 +68,7 @@ class _Tap:
         if turn.is_error:
             self._metrics.count("upstream_errors")
         yield
-        yield from self._recorder.adding(self._observed, turn, self.reader.assembled)
+        yield from self._recorder.adding(self._observed, turn)
 
     def _give_up(self, reason: NoTurn) -> None:
         if not self.is_over:

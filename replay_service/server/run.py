@@ -87,7 +87,7 @@ def _tune_interpreter(direct: bool) -> None:
 
 
 class _Supervisor:
-    """Forks the workers after loading, so that they share the index, and replaces any that dies."""
+    """Forks the workers after loading, so that they share what was loaded, and replaces any that dies."""
 
     def __init__(self, service: Service, listener: socket.socket, direct: bool) -> None:
         self._service = service
@@ -99,6 +99,7 @@ class _Supervisor:
     def run(self) -> None:
         for stop_signal in _STOP_SIGNALS:
             signal.signal(stop_signal, self._stop)
+        self._service.prepare_to_fork()
         for number in range(self._service.settings.workers):
             self._start(number)
         while self._workers:

@@ -1,19 +1,23 @@
 """The parts of a running service: those loaded once and shared by all workers, and those that each worker has."""
 
 import logging
+import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from replay_service.catalog.load import LoadReport
+from replay_service.catalog.store import Catalog
 from replay_service.dialects.base import Split
-from replay_service.library.index import Library, Selection
-from replay_service.library.load import LoadReport, load_packed
+from replay_service.errors import UserError
 from replay_service.matching.dealing import Dealer
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
 from replay_service.recorder.calls import Recorder
+from replay_service.secrets import Secrets
 from replay_service.server.flushes import Flushes
 from replay_service.server.incidents import Incidents
 from replay_service.server.journal import Journal, check_folder
@@ -33,7 +37,8 @@ _MOST_WARNINGS = 20
 @dataclass(frozen=True)
 class Service:
     settings: Settings
-    library: Library | None
+    catalog: Catalog | None
+    secrets: Secrets
     split: Split
     metrics: Metrics
     incidents: Incidents
@@ -50,10 +55,10 @@ class Service:
             check_urls(settings)
         if settings.journal:
             check_folder(settings.journal)
-        metrics, library, recorder = Metrics(settings.workers), None, None
+        metrics, catalog, recorder = Metrics(settings.workers), None, None
         if settings.paths:
-            library = cleanup.enter_context(_load_library(settings, metrics))
-            metrics.set_trajectories(len(library.entries))
+            catalog = cleanup.enter_context(_load_catalog(settings, metrics, _catalog_path(settings, cleanup)))
+            metrics.set_trajectories(len(catalog.recordings()))
         dealer = cleanup.enter_context(closing(Dealer(settings.workers))) if settings.on_repeat == "next" else None
         split = load_tokenizer(settings.tokenizer, settings.trust_remote_code) if settings.tokenizer else split_builtin
         if settings.output:
@@ -61,7 +66,8 @@ class Service:
             cleanup.callback(recorder.close)
         return cls(
             settings=settings,
-            library=library,
+            catalog=catalog,
+            secrets=Secrets.of(settings),
             split=split,
             metrics=metrics,
             incidents=Incidents(settings.workers),
@@ -70,16 +76,31 @@ class Service:
             dealer=dealer,
         )
 
+    def prepare_to_fork(self) -> None:
+        if self.catalog:  # a connection to SQLite must not cross a fork
+            self.catalog.close()
+
     def become_worker(self, number: int) -> None:
         """After the fork: take this worker's place in the memory that all share."""
+        if self.catalog:
+            self.catalog.reconnect()
         for shared in (self.metrics, self.incidents, self.flushes):
             shared.become_worker(number)
 
 
-def _load_library(settings: Settings, metrics: Metrics) -> Library:
+def _catalog_path(settings: Settings, cleanup: ExitStack) -> Path | None:
+    """Each worker opens the catalog for itself, so with several it needs a name."""
+    if settings.workers == 1:
+        return None
+    try:
+        return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="replay-service-")), "catalog")
+    except OSError as error:
+        raise UserError(f"several --workers need a temporary folder: {error}") from None
+
+
+def _load_catalog(settings: Settings, metrics: Metrics, path: Path | None) -> Catalog:
     report = LoadReport()
-    trajectories = load_packed(settings.paths, report, settings.include_errored, settings.skip_damaged)
-    library = Library(trajectories, Selection.of(settings))
+    catalog = Catalog.of(settings, report, path)
     metrics.count("unread_files", amount=len(report.unread))
     warnings = [*(f"skipped, {reason}" for reason in report.unread), *dict.fromkeys(report.warnings)]
     for warning in warnings[:_MOST_WARNINGS]:
@@ -88,7 +109,7 @@ def _load_library(settings: Settings, metrics: Metrics) -> Library:
         log.warning("%d more warnings: `replay-service inspect` lists them", len(more))
     if skipped := len(report.skipped):
         log.info("%d files or rollouts were skipped: `replay-service inspect` says why", skipped)
-    attempts = Counter(entry.name for entry in library.entries if entry.is_attempt)
+    attempts = Counter(entry.name for entry in catalog.recordings() if entry.is_attempt)
     if (repeated := sum(count > 1 for count in attempts.values())) and settings.on_repeat is None:
         log.warning(
             "%d of %d tasks have several attempts, and only the last is served: "
@@ -96,7 +117,7 @@ def _load_library(settings: Settings, metrics: Metrics) -> Library:
             repeated,
             len(attempts),
         )
-    return library
+    return catalog
 
 
 @dataclass
@@ -120,8 +141,8 @@ class Worker:
             from replay_service.server.upstream import Upstream
 
             proxy = Proxy(Upstream(settings.upstream, settings), service.recorder, clock, settings)
-        if service.library:
-            replayer = Replayer(service, service.library, clock, journal, proxy)
+        if service.catalog:
+            replayer = Replayer(service, service.catalog, clock, journal, proxy)
             cleanup.callback(replayer.close)
         return cls(service=service, replayer=replayer, proxy=proxy, journal=journal, limits=Limits(settings, metrics))
 

@@ -46,7 +46,7 @@ def status_of(service: Service) -> dict[str, Any]:
 def _headline(service: Service) -> str:
     count = int(service.metrics.total("trajectories"))
     trajectories = f"{count:,} {'trajectory' if count == 1 else 'trajectories'}"
-    return f"Serving {trajectories}" if service.library else f"Recording: {trajectories} so far"
+    return f"Serving {trajectories}" if service.catalog else f"Recording: {trajectories} so far"
 
 
 def _settings_in_words(settings: Settings) -> str:

@@ -11,7 +11,7 @@ import pytest
 from deployment_tools import attempt, background, compose, free_ports, pod, run, wait_for_200
 from support import DEMO, ROOT, Served, events_of, history, store, task, text_of
 
-from replay_service.library.load import LoadReport, load
+from replay_service.catalog.load import LoadReport, load
 
 pytestmark = pytest.mark.deployment
 

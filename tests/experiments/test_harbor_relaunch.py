@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from support import task
+from support import catalog_of, task
 
 from replay_service.agents.common.harness import PinnedTrial, Relaunch, TrialResult
 from replay_service.agents.harbor import relaunch
@@ -12,7 +12,6 @@ from replay_service.errors import UserError
 from replay_service.experiments.recordings import Recordings
 from replay_service.experiments.sweep.pairing import paired
 from replay_service.experiments.sweep_folder import Planned
-from replay_service.library.index import Library
 
 AGENT = {
     "name": "terminus-2",
@@ -69,5 +68,5 @@ def test_replies_tie_a_result_to_its_recording_though_the_rewards_are_swapped(tm
     trials = [Planned(number, "a", number, 3, True, run.reward) for number, run in enumerate(runs)]
     blank = TrialResult(id="", instance_id="a", folder=tmp_path, reward=None)
     results = [replace(blank, reward=0.0, run=runs[1]), replace(blank, reward=1.0, run=runs[0])]
-    with Library(runs) as library:
+    with catalog_of(runs) as library:
         assert [pairing.result.reward for pairing in paired(trials, results, [], Recordings(library))] == [1, 0]

@@ -31,11 +31,8 @@ from sweeping import Workplace, cli
 from toy_agent import HOSTILE
 
 from replay_service import create_app
-from replay_service.library.index import Library
 from replay_service.matching.outcome import Nearest
 from replay_service.server.incidents import KEPT, NearestExcerpt
-from replay_service.server.viewer import effort
-from replay_service.server.viewer.marking import marked
 from replay_service.trajectory import (
     OTHER_API,
     Attachment,
@@ -51,6 +48,8 @@ from replay_service.trajectory import (
     Usage,
     Wire,
 )
+from replay_service.viewer import effort
+from replay_service.viewer.marking import marked
 
 SHOWN = HOSTILE.replace("\x1b", r"\x1b")
 WORDS = " ".join(f"w{n}" for n in range(900))
@@ -268,18 +267,6 @@ def test_tasks_are_listed_by_their_own_words_and_searched_in_full(browse):
 def test_a_title_leaves_out_the_template_of_a_known_agent(browse):
     prompt = "You are an AI assistant.\nTask Description:\nAdd up numbers.txt.\nCurrent terminal state:\nroot@a1:/#"
     assert browse(trajectory(user(prompt), turn("ok"), agent="terminus-2")).titles() == ["Add up numbers.txt."]
-
-
-def test_only_the_recording_that_is_opened_gets_indexed(tmp_path, monkeypatch):
-    rows = [{"key": f"row-{n}", "turns": [{"content": f"reply {n}"}]} for n in range(3)]
-    (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    indexed, index = set(), Library._indexed
-    monkeypatch.setattr(Library, "_indexed", lambda self, entry: indexed.add(entry.name) or index(self, entry))
-    browser = Browser(path)
-    browser.open("./?q=row")
-    assert browser.titles() == ["row-0", "row-1", "row-2"]
-    assert browser.click("row-1").texts("tag", "pre") == ["reply 1"]
-    assert indexed == {"row-1"}
 
 
 def test_a_long_run_is_paged_and_loses_no_turn(browse):

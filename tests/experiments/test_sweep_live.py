@@ -2,7 +2,7 @@ from support import task, turn
 from sweeping import Workplace
 from upstreams import answer_with, mock_upstream
 
-from replay_service.library.load import LoadReport, load
+from replay_service.catalog.load import LoadReport, load
 
 KEY = "sk-the-real-models-own-key"
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from support import store, task, wait_until
+from support import catalog_of, store, task, wait_until
 from sweeping import AGENT, Workplace, cli, counts, is_running
 
 from replay_service.errors import UserError
 from replay_service.experiments.recordings import Recordings, are_those_of, files_sha256
 from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder
-from replay_service.library.index import Library
 from replay_service.settings import Settings
 
 TASKS = [task(name) for name in "abcd"]
@@ -146,7 +145,7 @@ def test_a_corrected_reader_stops_no_resume_but_a_changed_file_does(tmp_path, ve
         sweep = Sweep(
             id="s", settings=settings, levels=[1], command=[], directory="", trials=trials, files_sha256=hashes
         )
-        with Library([task("a")]) as library:
+        with catalog_of([task("a")]) as library:
             return are_those_of(sweep, folder, Recordings(library), warnings.append)
 
     assert (is_accepted("a"), is_accepted("gone"), len(warnings)) == (True, False, int(version == 1))

@@ -2,7 +2,7 @@
 
 import json
 
-from replay_service.library.load import LoadReport, load
+from replay_service.catalog.load import LoadReport, load
 
 TASK = "Why does the build fail?"
 RAW = '{"command":  "make é"}'

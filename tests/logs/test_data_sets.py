@@ -8,9 +8,9 @@ import pytest
 from log_samples import ANSWER, PARSED, RAW, TASK, chat, pi_messages, pi_session, read, sharegpt_run, swe_agent, write
 from msgspec.structs import replace
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.errors import UserError
 from replay_service.files import arrays, records
-from replay_service.library.load import LoadReport, load
 
 TOOLS = [{"type": "function", "function": {"name": "bash", "parameters": {"type": "object"}}}]
 

@@ -12,10 +12,10 @@ import zstandard
 from log_samples import ANSWER, PARSED, TASK, atif_run, chat, jsonl, mini, read, samples, trace, write
 from msgspec.structs import replace
 
+from replay_service.catalog.recognition import READERS
 from replay_service.errors import UserError
 from replay_service.files import recording
 from replay_service.files.records import LogFile
-from replay_service.library.recognition import READERS
 
 SAMPLES = list(samples())
 FORMS = {

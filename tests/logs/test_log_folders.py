@@ -21,8 +21,8 @@ from log_samples import (
     write,
 )
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.errors import UserError
-from replay_service.library.load import LoadReport, load
 
 
 def _row(name):

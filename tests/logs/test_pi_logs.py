@@ -17,7 +17,7 @@ from log_samples import (
     write,
 )
 
-from replay_service.library.neighbours import LoadedFiles
+from replay_service.catalog.neighbours import LoadedFiles
 from replay_service.trajectory import Reasoning, Timing, Usage
 
 MIRRORED = {**pi_reply("Sent."), "model": "delivery-mirror"}

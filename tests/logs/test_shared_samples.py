@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.dialects import chat, messages, responses
 from replay_service.dialects.base import CallUrl
 from replay_service.dialects.sse import EventReader
 from replay_service.errors import UserError
-from replay_service.library.load import LoadReport, load
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 EXPECTED = SHARED / "corpus" / "expected.json"

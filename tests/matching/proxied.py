@@ -6,7 +6,7 @@ from support import chat_body, turn
 
 from replay_service.dialects import chat
 from replay_service.dialects.base import CallUrl
-from replay_service.matching.outcome import Pin
+from replay_service.matching.query import Pin
 from replay_service.recorder.calls import ObservedRequest, Recorder
 from replay_service.server.metrics import Metrics
 from replay_service.settings import Settings

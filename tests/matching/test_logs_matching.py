@@ -5,9 +5,9 @@ import json
 import pytest
 from support import BASH, history, result, task, text_of, trajectory, turn, user
 
+from replay_service.catalog.keys import hash_key
 from replay_service.errors import UserError
 from replay_service.files.history import Transcript
-from replay_service.library.task import hash_key
 from replay_service.trajectory import Message, ToolCall, Trajectory, Turn
 
 A, B = task("a", 4), task("b", 4)

@@ -6,16 +6,14 @@ import httpx
 import pytest
 from msgspec.structs import replace
 from proxied import call, recorded, seen, system
-from support import BASH, history, result, task, trajectory, turn, user
+from support import BASH, catalog_of, history, result, task, trajectory, turn, user
 
-from replay_service.identity import mask_of
-from replay_service.library.index import Library
-from replay_service.library.load import LoadReport, load
-from replay_service.library.readiness import summaries
-from replay_service.library.spool import Spool
-from replay_service.library.task import TaskTexts
-from replay_service.matching.outcome import Pin
-from replay_service.matching.rules import MOST_READ
+from replay_service.catalog.keys import Keys
+from replay_service.catalog.load import LoadReport, load
+from replay_service.catalog.readiness import summaries
+from replay_service.catalog.store import Catalog
+from replay_service.matching.query import Pin
+from replay_service.settings import Settings
 from replay_service.testing import replaying
 from replay_service.trajectory import Message, ToolCall, Turn
 
@@ -41,7 +39,7 @@ def test_the_same_messages_with_other_tools_are_another_request(proxied):
 
 def test_the_same_request_is_found_without_masking_any_text(proxied, monkeypatch):
     server = proxied(call([TASK], LS), call(after("ok"), "done"))
-    monkeypatch.delattr(TaskTexts, "key")
+    monkeypatch.delattr(Keys, "outline")
     assert seen(server.chat(after("ok"))) == "done: hit"
 
 
@@ -67,12 +65,12 @@ def test_follow_ups_to_one_greeting_each_get_their_own_reply(proxied):
     ],
 )
 def test_what_changes_from_run_to_run_is_masked(then, now):
-    assert mask_of()(then) == mask_of()(now) != then
+    assert Keys(Settings()).masked(then) == Keys(Settings()).masked(now) != then
 
 
 @pytest.mark.parametrize("text", ["a.py:12:34", "pay 2031 now", "version 1.2.3", "call_tool", "/tmp/a.py"])
 def test_other_text_is_not(text):
-    assert mask_of()(text).endswith(text.removeprefix("/tmp/"))
+    assert Keys(Settings()).masked(text).endswith(text.removeprefix("/tmp/"))
 
 
 def test_on_another_day_an_agent_and_its_guardrail_keep_their_own_replies(proxied):
@@ -207,7 +205,7 @@ def test_after_a_compaction_call_ids_tell_equal_replies_apart(serve):
 def test_a_foreign_reply_is_counted_in_the_attempt_that_the_run_began_with(serve):
     first, second = task("a", 4, tag="1"), task("a", 4, tag="2")
     foreign = [*history(first, 1), turn("other", "x").as_message(), result("x")]
-    assert seen(serve(first, *[second] * MOST_READ).chat(foreign)) == "a1 step 2: diverged"
+    assert seen(serve(first, *[second] * 70).chat(foreign)) == "a1 step 2: diverged"
 
 
 def test_by_count_a_sub_agent_does_not_answer_for_its_parent(serve):
@@ -321,7 +319,7 @@ def test_tasks_that_share_a_text_are_ambiguous_unless_pinned_and_inspect_says_so
     server = proxied(*(call([TASK], name, Pin(name)) for name in "xy"), on_repeat="next")
     assert seen(server.chat([TASK])) == "replay_ambiguous: miss"
     assert seen(server.chat([TASK], headers={"x-replay-instance": "x"})) == "x: hit"
-    with Library(load([tmp_path / "p.jsonl"], LoadReport())) as library:
+    with catalog_of(load([tmp_path / "p.jsonl"], LoadReport())) as library:
         assert ["shared text" in str(summary) for summary in summaries(library)] == [True, True]
 
 
@@ -392,10 +390,10 @@ def test_a_call_reads_as_little_among_many_attempts_as_among_few(serve, monkeypa
         return trajectory(TASK, *steps, turn("done"))
 
     def reads_among(attempts):
-        server, reads, read = serve(*map(attempt, range(attempts))), [], Spool.read
+        server, reads, read = serve(*map(attempt, range(attempts))), [], Catalog.item
         request = history(attempt(0), 10)
         with monkeypatch.context() as patch:
-            patch.setattr(Spool, "read", lambda *given: reads.append(1) or read(*given))
+            patch.setattr(Catalog, "item", lambda *given: reads.append(1) or read(*given))
             for sent in (request, [*request[:-1], replace(request[-1], text="changed")]):
                 assert server.chat(sent).headers["x-replay-turn"] == "10"
         return len(reads)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from support import BASH, chat_body, result, serving, turn, user
 from upstreams import answer_with, mock_upstream
 
+from replay_service.catalog.load import LoadReport, load
 from replay_service.dialects import chat
-from replay_service.library.load import LoadReport, load
 from replay_service.trajectory import Message, ToolCall, Turn
 
 TODAY, TOMORROW = "2031-05-06", "2031-05-07"

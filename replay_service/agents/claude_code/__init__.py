@@ -34,6 +34,11 @@ PROFILE = Profile(
         r"Note: /[^\n]{0,500}?/(?=[^/\n]{1,200} (?:changed on disk|was modified, either by))",
         r"The current month is \w+ \d{4}",
     ),
+    handles=(
+        r"(?:running in background with ID|agentId): (\w+)",
+        r'"(?:task_id|bash_id|shell_id|resume)\\?":\s*\\?"(\w+)',
+        r"(?:/tasks/|<task[-_]id>)(\w+)(?:\.output|</task)",
+    ),
     compaction_marks=("This session is being continued from a previous conversation",),
     log_lacks=frozenset({"system"}),
     status_readers=(_status,),

@@ -44,6 +44,8 @@ PROFILE = Profile(
     unwrappers=(_without_agents_file,),
     volatile_lines=("Chunk ID: ", "Wall time:? ", r"- `r\d+` = `"),  # the last is a folder of skills
     volatile_text=(rf',"{log.CLIENT_FIELD}":\{{[^{{}}]*\}}',),
+    volatile_fields=(log.CLIENT_FIELD,),
+    handles=(r"Process running with session ID (\d+)", r'"?\bsession_id\\?"?:\s*(\d+)'),
     compaction_marks=("Another language model started",),
     log_lacks=frozenset({"system"}),
     status_readers=(_status,),

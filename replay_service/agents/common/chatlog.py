@@ -5,12 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from replay_service import jsontext
 from replay_service.agents.common.blocks import ANTHROPIC_TYPES, respelled
-from replay_service.agents.common.plain import PlainChatMessage
 from replay_service.agents.common.values import decoded, dig
 from replay_service.dialects import chat, messages, responses
 from replay_service.dialects.base import objects
@@ -138,42 +136,12 @@ class ChatLog(Transcript):
 
     def take(self, logged: Sequence[Mapping[str, Any]]) -> None:
         """Messages of which each assistant's is a reply."""
-        if not self.messages and not self._replies and self._took_plainly(logged):
-            return
         for message in logged:
             if message["role"] != "assistant":
                 self.add(*messages_of(message))
             else:
                 finish_reason = message.get("finish_reason") or message.get("stop_reason")
                 self.report(self.reply(turn_of(message, finish_reason, message.get("usage"))), message)
-
-    def _took_plainly(self, logged: Sequence[Mapping[str, Any]]) -> bool:
-        """Takes a whole conversation at once, if all of it is plain. Otherwise it changes nothing."""
-        try:
-            plain = msgspec.convert(logged, list[PlainChatMessage])
-        except ValueError:
-            return False
-        history: list[Message] = []
-        turns: list[Turn] = []
-        answered = 0  # the length of the history after the last reply
-        for message in plain:
-            role = message.role
-            if role == "assistant":
-                calls, inputs = message.calls(), tuple(history[answered:])
-                turns.append(Turn(message.parts(calls), "tool_calls" if calls else "stop", None, inputs))
-                history.append(Message(role, message.content or "", calls))
-                answered = len(history)
-            elif role != "exit" and message.is_whole_input:
-                history.append(Message(role, message.content or "", (), message.tool_call_id))
-            else:
-                return False
-        if turns:
-            turns[0] = replace(turns[0], tools=self.tools)
-            self._unanswered = [call.id for call in history[answered - 1].calls]
-        self._turns, self._replies = turns, len(turns)
-        self._before, self.messages = history[:answered], history[:answered]
-        self.add(*history[answered:])
-        return True
 
     def report(self, turn: Turn, message: Mapping[str, Any] | None = None) -> None:
         """Warn of what is not understood in a reply."""

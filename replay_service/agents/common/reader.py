@@ -1,6 +1,6 @@
 """What a reader of one log format is."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -17,31 +17,11 @@ class Errored:
     reason: str
 
 
-@dataclass(frozen=True)
-class Checked:
-    """A trajectory that was built from typed values, so that its types need no second check."""
-
-    trajectory: Trajectory
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A checked trajectory with only main turns and no prompts, still as the text that it came in.
-
-    An index needs just its outline, and building the turns would take most of a large store's time to start.
-    """
-
-    header: Trajectory  # without turns
-    fingerprints: Sequence[Hashable]
-    data: bytes
-    unpack: Callable[[bytes], Trajectory]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Reader:
     name: str
     recognises: Callable[[dict[str, Any]], bool]  # given one of the file's first records
-    read: Callable[[LogFile], Iterator[Trajectory | Checked | Errored | Packed]]
+    read: Callable[[LogFile], Iterator[Trajectory | Errored]]
     marks: bytes  # a pattern that gives the format away in a file that cannot be parsed
     opening: bytes | None = None  # a pattern for a start that only its files have, which saves parsing them twice
     suffixes: tuple[str, ...] = ()  # its own, beside .json and .jsonl

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from replay_service.agents.common.chatlog import ChatLog, turn_of, turn_of_response
 from replay_service.dialects import gemini, messages, responses
-from replay_service.identity import identity, unmasked
+from replay_service.identity import identity
 from replay_service.trajectory import Message, Text, Trajectory, Turn, opening_of, tail_of
 
 
@@ -88,7 +88,7 @@ def _answered(run: JoinedRun) -> list[Message]:
 
 
 def _outline(history: Sequence[Message]) -> list[int]:
-    return [identity(message, unmasked) for message in history]
+    return [identity(replace(message, text=message.text.strip()), with_ids=False) for message in history]
 
 
 def _key(instance_id: str | None, history: Sequence[Message]) -> Hashable:

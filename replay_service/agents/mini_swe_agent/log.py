@@ -7,14 +7,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from replay_service.agents.common.chatlog import ChatLog, messages_of, once_each, turn_of, turn_of_response
-from replay_service.agents.common.reader import Checked, Reader
+from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, id_of, number_of, timing_of
-from replay_service.agents.mini_swe_agent.usual import NAME, UsualLog
 from replay_service.dialects import responses
 from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Message, Trajectory, Turn
 
+NAME = "mini-swe-agent"
 _FORMAT = "mini-swe-agent-"
 _RETURN_CODE = re.compile(r"<returncode>(-?\d{1,9})</returncode>")
 
@@ -82,10 +82,7 @@ def _inputs(message: dict[str, Any]) -> Iterator[Message]:
         yield replace(read, exit_code=code)
 
 
-def _read(file: LogFile) -> Iterator[Trajectory | Checked]:
-    if (usual := file.document(UsualLog)) and (run := usual.trajectory()):
-        yield Checked(run)
-        return
+def _read(file: LogFile) -> Iterator[Trajectory]:
     warn = once_each(file)
     for document in file.records():
         version = document.get("trajectory_format") or f"{_FORMAT}1"

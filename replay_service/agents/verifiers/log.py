@@ -70,7 +70,6 @@ def _read_trace(
             parent_session=session if number else None,
             trailing=log.trailing,
             cut_short=bool(trace.get("is_timeout")),
-            alias=None if (place := id_of(dig(task, "idx"))) == _task_id(task) else place,
         )
         yield _outcome(trajectory, failure)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from replay_service.catalog.store import Catalog
 from replay_service.dialects.chat import write_message
 from replay_service.experiments.bench.prompts import PromptCount, PromptCounter
-from replay_service.library.index import Library
 from replay_service.trajectory import Message, Timing, Tool, Trajectory, Turn
 
 SALT_LENGTH = 16
@@ -51,11 +51,11 @@ class Session:
 
 
 def sessions_of(
-    library: Library, max_trajectories: int | None, max_turns: int | None, counter: PromptCounter | None
+    catalog: Catalog, max_trajectories: int | None, max_turns: int | None, counter: PromptCounter | None
 ) -> list[Session]:
     sessions = []
-    for entry in islice((entry for entry in library.entries if entry.turns), max_trajectories):
-        trajectory = library.trajectory(entry.number)
+    for entry in islice((entry for entry in catalog.recordings() if entry.turns), max_trajectories):
+        trajectory = catalog.trajectory(entry)
         steps = _steps(trajectory, entry.name, max_turns)
         if counter:
             salt = new_salt()

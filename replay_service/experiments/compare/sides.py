@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from replay_service.agents import profile_of_recording
 from replay_service.agents.common.commands import command_of
+from replay_service.catalog.load import LoadReport
+from replay_service.catalog.store import Catalog
 from replay_service.experiments.calls import Incident, Trace, changes_in, command_line
-from replay_service.experiments.recordings import Recordings, open_library
+from replay_service.experiments.recordings import Recordings
 from replay_service.experiments.report.causes import Explanation, explain
 from replay_service.experiments.sweep_folder import PASSING_REWARD, Planned, SweepFolder, Trial
-from replay_service.library.load import LoadReport
 from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
 
@@ -59,8 +60,8 @@ def side_of(path: Path) -> Side:
         if missing := len(sweep.trials) * len(sweep.levels) - len(side.runs):
             side.notes.append(f"{path} is unfinished: {missing} trials are missing.")
         return side
-    with open_library(Settings(paths=(path,)), LoadReport()) as library:
-        recordings = Recordings(library)
+    with Catalog.of(Settings(paths=(path,)), LoadReport()) as catalog:
+        recordings = Recordings(catalog)
         keys = [(instance, attempt) for instance, attempts in recordings.attempts.items() for attempt in attempts]
         return Side(path, [_recorded(recordings.trajectory(*key), *key) for key in keys])
 

@@ -2,10 +2,10 @@
 
 import sys
 
-from replay_service import pages
 from replay_service.experiments.compare.comparison import SideBySide, VerdictCounts, VerdictDifference
 from replay_service.experiments.report.causes import IN_WORDS
 from replay_service.experiments.report.findings import duration, interval
+from replay_service.viewer import pages
 
 SIDE_COLUMNS = ("SIDE", "PATH", "PASS/TOTAL", "ACCURACY 95% CI", "MEAN REWARD", "SANDBOX P50")
 

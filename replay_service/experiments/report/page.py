@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from replay_service import pages
 from replay_service.experiments.report import findings
 from replay_service.experiments.report.causes import IN_WORDS
 from replay_service.experiments.report.figures import Report, TrialReport
+from replay_service.viewer import pages
 
 _LANE_WIDTH = 1000
 # In the order of drawing: least width, top, height. A call that took no time must still show.

@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 
 from replay_service import jsontext
+from replay_service.catalog.load import LoadReport
+from replay_service.catalog.store import Catalog
 from replay_service.errors import UserError
 from replay_service.experiments.prompts import prompt_of
-from replay_service.experiments.recordings import Recordings, are_those_of, open_library
+from replay_service.experiments.recordings import Recordings, are_those_of
 from replay_service.experiments.sweep_folder import Sweep, SweepFolder, Trial
-from replay_service.library.load import LoadReport
 from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
 
@@ -41,7 +42,7 @@ def subjects_in(source: Path, cleanup: ExitStack, warn: Warn) -> Subjects:
     folder = SweepFolder(source)
     if not folder.settings_file.exists():
         loaded = LoadReport()
-        recordings = Recordings(cleanup.enter_context(open_library(Settings(paths=(source,)), loaded)))
+        recordings = Recordings(cleanup.enter_context(Catalog.of(Settings(paths=(source,)), loaded)))
         if loaded.skipped or loaded.warnings:
             counts = f"{len(loaded.skipped)} skipped files or rollouts and {len(loaded.warnings)} warnings"
             warn(f"the recordings loaded with {counts}: `replay-service inspect` lists them")
@@ -55,7 +56,7 @@ def subjects_in(source: Path, cleanup: ExitStack, warn: Warn) -> Subjects:
 
 def _recordings_of(sweep: Sweep, folder: SweepFolder, cleanup: ExitStack, warn: Warn) -> Recordings | None:
     try:
-        recordings = Recordings(cleanup.enter_context(open_library(sweep.settings, LoadReport())))
+        recordings = Recordings(cleanup.enter_context(Catalog.of(sweep.settings, LoadReport())))
         if are_those_of(sweep, folder, recordings, warn):
             return recordings
         cause = "they have changed"
@@ -76,9 +77,9 @@ def _recorded(recordings: Recordings) -> Subjects:
 def _swept(folder: SweepFolder, trial: Trial, recordings: Recordings | None) -> tuple[Subject, dict[str, Any]]:
     subject = msgspec.convert(trial, Subject, from_attributes=True)
     trajectory = None
-    if recordings and (trial.attempt is not None or len(recordings.attempts_at(trial.instance)) == 1):
+    if recordings and (trial.attempt is not None or len(recordings.attempts.get(trial.instance, {})) == 1):
         trajectory = recordings.trajectory(
-            trial.instance, min(recordings.attempts_at(trial.instance)) if trial.attempt is None else trial.attempt
+            trial.instance, min(recordings.attempts.get(trial.instance, {})) if trial.attempt is None else trial.attempt
         )
     directory, log = (path and str(folder.path / path) for path in (trial.directory, trial.log))
     calls = [] if trial.calls_shared else trial.calls

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from replay_service.agents.common.harness import TrialResult
+from replay_service.catalog.keys import fingerprint
+from replay_service.catalog.load import LoadReport, load
 from replay_service.errors import UserError
 from replay_service.experiments.calls import traces_in
 from replay_service.experiments.recordings import Recordings
 from replay_service.experiments.sweep_folder import Planned
 from replay_service.files.journal import JournalCall
-from replay_service.library.load import LoadReport, load
-from replay_service.library.task import fingerprint
 from replay_service.trajectory import Trajectory
 
 

@@ -12,8 +12,10 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Protocol
 
+from replay_service.catalog.load import LoadReport
+from replay_service.catalog.store import Catalog
 from replay_service.errors import UserError
-from replay_service.experiments.recordings import Recordings, are_those_of, files_sha256, open_library
+from replay_service.experiments.recordings import Recordings, are_those_of, files_sha256
 from replay_service.experiments.report.figures import Report, report_of_sweep
 from replay_service.experiments.sweep.jobs import relaunch_of, relauncher_named, run_jobs
 from replay_service.experiments.sweep.level import LevelRun
@@ -23,7 +25,6 @@ from replay_service.experiments.sweep.trials import run_trials
 from replay_service.experiments.sweep.unsaved import as_saved
 from replay_service.experiments.sweep_folder import LOCKS, NO_MODEL_CALL, Planned, Slot, Sweep, SweepFolder, Trial
 from replay_service.files.documents import make_fresh_folder
-from replay_service.library.load import LoadReport
 from replay_service.process.environment import withheld
 from replay_service.process.guarded import Launcher
 from replay_service.secrets import Secrets
@@ -55,8 +56,8 @@ def start(sweep: Sweep, folder: SweepFolder, progress: Progress) -> SweepResult:
     """Adds the recordings' digests and the trials to `sweep`, and runs it."""
     loaded = LoadReport()
     _check_output(folder, sweep)
-    with open_library(sweep.settings, loaded) as library, _disk_errors(folder):
-        recordings = Recordings(library)
+    with Catalog.of(sweep.settings, loaded) as catalog, _disk_errors(folder):
+        recordings = Recordings(catalog)
         sweep.trials = plan(sweep, recordings)
         sweep.recordings_sha256, sweep.files_sha256 = recordings.sha256(), files_sha256(sweep.settings)
         _tell_what_is_left_out(loaded, sweep.trials, progress.warn)
@@ -86,8 +87,8 @@ def resume(folder: SweepFolder, progress: Progress, restore: Callable[[Sweep], S
         sweep = restore(saved)
         if not Path(sweep.directory).is_dir():
             raise UserError(f"the sweep's commands ran in {sweep.directory}, which is gone")
-        with open_library(sweep.settings, LoadReport()) as library:
-            recordings = Recordings(library)
+        with Catalog.of(sweep.settings, LoadReport()) as catalog:
+            recordings = Recordings(catalog)
             if not are_those_of(sweep, folder, recordings, progress.warn):
                 raise UserError(
                     f"the recordings in {', '.join(map(str, sweep.settings.paths))} have changed since the sweep "

@@ -1,0 +1,148 @@
+"""Files and folders in, trajectories out, with an account of what was left out."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from replay_service.agents import trial_of
+from replay_service.agents.common.reader import Errored
+from replay_service.agents.common.values import timing_of
+from replay_service.agents.profile import (
+    LoggedTrial,
+)
+from replay_service.catalog import recognition
+from replay_service.catalog.folders import find_files
+from replay_service.catalog.neighbours import LoadedFiles
+from replay_service.errors import UserError
+from replay_service.files.records import LogError, LogFile
+from replay_service.settings import Settings
+from replay_service.trajectory import Trajectory
+
+Progress = Callable[[Sequence[Path]], Iterable[Path]]
+
+NOT_A_LOG = "not a log"
+_DAMAGED, _UNREADABLE = "damaged: ", "unreadable: "
+_WAY_ROUND = "With --skip-damaged, serve, sweep, import and inspect go on without such a file"
+_REASONS_SHOWN = 10
+_TASK_MARKER = re.compile(r"# Task:\s*(?!\?(?:\s|$))\S")
+
+
+@dataclass
+class LoadReport:
+    read: Counter[str] = field(default_factory=Counter)  # trajectories, by format
+    skipped: list[tuple[Path, str]] = field(default_factory=list)  # what may hold a run, and why it is left out
+    passed_over: list[tuple[Path, str]] = field(default_factory=list)  # no loss: no logs, and second logs of a run
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def unread(self) -> list[str]:
+        """Why each file was skipped that could not be read. Each reason names its file."""
+        return [reason for _, reason in self.skipped if reason.startswith((_DAMAGED, _UNREADABLE))]
+
+
+def load(
+    paths: Sequence[Path],
+    report: LoadReport,
+    *,
+    include_errored: bool = False,
+    skip_damaged: bool = False,
+    progress: Progress = iter,
+) -> Iterator[Trajectory]:
+    """Every trajectory under `paths`, one at a time and in a fixed order. Raises UserError, also for none at all."""
+    settings = Settings(paths=tuple(paths), include_errored=include_errored, skip_damaged=skip_damaged)
+    for _, trajectories in sources_in(settings, report, progress):
+        yield from trajectories
+
+
+def sources_in(
+    settings: Settings, report: LoadReport, progress: Progress = iter
+) -> Iterator[tuple[Path, Iterator[Trajectory]]]:
+    """Each file with its trajectories, which are to be read before the next file."""
+    named = find_files(settings.paths, lambda path, reason: report.skipped.append((path, reason)))
+    neighbours, known = LoadedFiles(named), report.read.total()
+
+    def trajectories_in(path: Path) -> Iterator[Trajectory]:
+        try:
+            found = _load_file(path, neighbours, report, settings.include_errored)
+            # A file that is skipped must not have been served in part.
+            for format_name, trajectory in list(found) if settings.skip_damaged else found:
+                report.read[format_name] += 1
+                yield trajectory
+        except recognition.NotALog as error:
+            if named[path]:
+                formats = ", ".join(reader.name for reader in recognition.READERS)
+                raise LogError(path, error.line, f"{error.cause} (formats: {formats})") from None
+            report.passed_over.append((path, NOT_A_LOG if error.line else error.cause))
+        except LogError as error:
+            is_foreign = isinstance(error, recognition.UnknownForm)
+            if not settings.skip_damaged and (named[path] or not is_foreign):
+                raise UserError(f"{error}. {_WAY_ROUND}" if len(named) > 1 or not named[path] else str(error)) from None
+            report.skipped.append((path, f"{_UNREADABLE if is_foreign else _DAMAGED}{error}"))
+
+    for path in progress(list(named)):
+        yield path, trajectories_in(path)
+    if report.read.total() == known:
+        raise UserError(_nothing_left(settings.paths, [*report.skipped, *report.passed_over]))
+
+
+def _load_file(
+    path: Path, neighbours: LoadedFiles, report: LoadReport, include_errored: bool
+) -> Iterator[tuple[str, Trajectory]]:
+    reader = neighbours.recognised(path)
+    trial = None if reader is recognition.OWN_FORMAT else trial_of(path)
+    if better := neighbours.better_log(path, reader, trial):
+        report.passed_over.append((path, f"the same run as {better}"))
+        return
+    empty = True
+    for item in recognition.read(reader, LogFile(path, report.warnings.append)):
+        empty = False
+        trajectory, failure = (item.trajectory, item.reason) if isinstance(item, Errored) else (item, None)
+        if trial:
+            trajectory, failure = _in_trial(trajectory, trial), failure or trial.failure
+        if failure and not include_errored:
+            report.skipped.append((path, f"errored rollout: {failure}"))
+        elif all(turn.side and not turn.unread for turn in trajectory.turns):
+            report.skipped.append((path, "no model reply"))
+        else:
+            yield reader.name, replace(trajectory, source=trajectory.source or str(path))
+    if empty:
+        report.skipped.append((path, "no model reply"))
+
+
+def _in_trial(trajectory: Trajectory, trial: LoggedTrial) -> Trajectory:
+    """With the id, the reward and the times that the trial's folder holds."""
+    turns = trajectory.turns
+    if len(trial.durations) == len(turns) and not trajectory.parent_session:
+        turns = tuple(
+            turn
+            if turn.timing and turn.timing.duration is not None
+            else replace(turn, timing=timing_of(turn.timing.started if turn.timing else None, duration=duration))
+            for turn, duration in zip(turns, trial.durations, strict=True)
+        )
+    instance_id = None if trial.marker_wins and _has_marker(trajectory) else trial.instance_id
+    reward = trajectory.reward if trial.reward is None else trial.reward
+    return replace(trajectory, turns=turns, instance_id=instance_id, reward=reward, cut_short=trial.timed_out)
+
+
+def _has_marker(trajectory: Trajectory) -> bool:
+    _, opening = next(trajectory.requests(), (None, []))
+    return any(message.role == "user" and _TASK_MARKER.search(message.text) for message in opening)
+
+
+def _nothing_left(paths: Sequence[Path], skipped: Sequence[tuple[Path, str]]) -> str:
+    headline = f"nothing to serve in {', '.join(map(str, paths))}"
+    if not skipped:
+        return f"{headline}: no files"
+    counts = Counter(reason for _, reason in skipped)
+    examples = {reason: path for path, reason in reversed(skipped)}
+    lines = [
+        f"  {examples[reason]}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
+        for reason, count in counts.most_common(_REASONS_SHOWN)
+    ]
+    if len(counts) > _REASONS_SHOWN:
+        lines.append(f"  and more, for {len(counts) - _REASONS_SHOWN} other reasons")
+    return "\n".join([f"{headline}. Skipped:", *lines])
