@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
+from log_samples import read, write
 from support import HAS_DIRECT, TRANSPORT, serving, store
 
 # LiteLLM fetches these two when it is imported.
@@ -31,3 +32,17 @@ def serve(tmp_path):
             return servers.enter_context(serving(store(tmp_path / "store.jsonl", *trajectories), **options))
 
         yield start
+
+
+@pytest.fixture
+def runs_of(tmp_path):
+    return lambda records, name="log.jsonl", **options: read(write(tmp_path / name, records), **options)[0]
+
+
+@pytest.fixture
+def run_of(runs_of):
+    def only_run(records, name="log.jsonl", **options):
+        (run,) = runs_of(records, name, **options)
+        return run
+
+    return only_run

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compil
 
 
 def test_each_reply_is_compared_with_its_text_in_every_api(tmp_path):
-    source = Path(__file__).parent.parent / "benchmarks/load.c"
+    source = Path(__file__).parents[2] / "benchmarks/load.c"
     subprocess.run(["cc", "-o", tmp_path / "load", source], check=True)
     right, wrong = ["one two three", "one two four"], ["one six three", "one two", "one two three more", ""]
     texts = [*right, *wrong, "refused", "cut"]
