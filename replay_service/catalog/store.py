@@ -344,7 +344,7 @@ class Catalog:
         else:
             name = self._path or ""
         database = sqlite3.connect(name, timeout=30, isolation_level=None, check_same_thread=False)
-        database.executescript("PRAGMA page_size = 16384; PRAGMA cache_size = -16000; PRAGMA synchronous = OFF")
+        database.executescript("PRAGMA cache_size = -16000; PRAGMA synchronous = OFF")
         if self._path:
             database.execute("PRAGMA journal_mode = WAL")
         return database

@@ -63,23 +63,26 @@ class HistoryReader(Generic[Entry]):
         self._known: Memo[bytes] = Memo(_REMEMBERED_ITEMS)
 
     def __call__(self, entries: Sequence[Entry], keys: Sequence[int]) -> History:
-        summaries, size = self._known.get_all(keys, entries, self._summary), _SUMMARY.size
-        joined, parsed = b"".join(summaries), dict[int, Sequence[Message]]()
+        parsed: dict[int, Sequence[Message]] = {}
+
+        def read(number: int) -> Sequence[Message]:
+            if number not in parsed:
+                parsed[number] = self._read(entries[number])
+            return parsed[number]
+
+        summaries, size = self._known.get_all(keys, range(len(keys)), lambda n: _summary(read(n))), _SUMMARY.size
+        joined = b"".join(summaries)
         starts: list[int] = []  # of each entry in `joined`
 
         def message(position: int) -> Message:
             if not starts:
                 starts[:] = accumulate(map(len, summaries), initial=0)
             number = bisect_right(starts, position * size) - 1
-            if number not in parsed:
-                parsed[number] = self._read(entries[number])
-            return parsed[number][position - starts[number] // size]
+            return read(number)[position - starts[number] // size]
 
         digests = memoryview(joined).cast("q")
         return History(joined[::size], digests[1::3].tolist(), digests[2::3].tolist(), message)
 
-    def _summary(self, entry: Entry) -> bytes:
-        summary = b""
-        for message in self._read(entry):
-            summary += _SUMMARY.pack(ROLE_LETTERS[message.role], identity(message), fields_digest(message.fields))
-        return summary
+
+def _summary(messages: Sequence[Message]) -> bytes:
+    return b"".join([_SUMMARY.pack(ROLE_LETTERS[m.role], identity(m), fields_digest(m.fields)) for m in messages])

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable
 from itertools import chain
+from typing import cast
 
 from replay_service.dialects.base import Piece, Split
 
 # A word runs up to a letter that is followed by white space, or by ASCII punctuation other than an apostrophe.
 # The usual byte-level tokenizers let no token cross that place.
 _WORD = re.compile(r"(?:[^A-Za-z]*+[A-Za-z]++)+?(?=[\t\n -&(-/:-@\[-`{-~])|.+", re.DOTALL)
+_FIRST = "a "  # no word starts like this, since a word ends before that space
 _MOST_WORDS = 30_000
 _LONGEST_WORD = 40
 _PROBE = (
@@ -38,23 +40,25 @@ class _ByWords:
         self._known: dict[str, list[Piece]] = {}
 
     def cut(self, text: str) -> list[Piece] | None:
-        """None if a token lies across two words. The first word is always cut afresh: some tokenizers add a space."""
+        """None if a token lies across two words. A first word is known apart: some tokenizers add a space to it."""
         if len(self._known) > _MOST_WORDS:
             self._known = {}
-        first, *words = _WORD.findall(text) or [""]
-        found = dict(zip(words, map(self._known.get, words), strict=True))
-        new = [word for word, pieces in found.items() if pieces is None]
-        pieces = list(self._split("".join([first, *new])))
-        for word in reversed(new):
-            start, left = len(pieces), len(word)
-            while left > 0:
-                start -= 1
-                left -= len(pieces[start][0])
-            if left:
-                return None
-            found[word] = own = pieces[start:]
-            del pieces[start:]
-            if len(word) <= _LONGEST_WORD:
-                self._known[word] = own
-        pieces += chain.from_iterable(filter(None, map(found.get, words)))
-        return pieces
+        known, words = self._known, _WORD.findall(text) or [""]
+        first, words[0] = words[0], _FIRST + words[0]
+        cuts = list(map(known.get, words))
+        if None in cuts:
+            new = list(dict.fromkeys(word for word, cut in zip(words[1:], cuts[1:], strict=True) if cut is None))
+            pieces, found = list(self._split("".join([first, *new]))), {}
+            for word in reversed(new):
+                start, left = len(pieces), len(word)
+                while left > 0:
+                    start -= 1
+                    left -= len(pieces[start][0])
+                if left:
+                    return None
+                found[word] = pieces[start:]
+                del pieces[start:]
+            found[words[0]] = pieces
+            known.update((word, cut) for word, cut in found.items() if len(word) <= _LONGEST_WORD)
+            cuts = [found[word] if cut is None else cut for word, cut in zip(words, cuts, strict=True)]
+        return list(chain.from_iterable(cast("list[list[Piece]]", cuts)))
