@@ -69,6 +69,7 @@ _PLACEHOLDER = re.compile(
 _MARK = re.compile(re.escape(REDACTED))
 _ESCAPE = re.compile(r'\\(?:u([0-9a-fA-F]{4})|([\\/"]))')
 _HIDING_ESCAPE = re.compile(r"\\(?:/|u00(?!3[cCeE])[2-7])")  # of a character that an ordinary key can have
+_SHORTEST_KEY = 8
 _DEEPEST_ESCAPING = 3  # JSON in a tool's arguments, in a request
 
 # Each call repeats its history, and the search is ten times slower than this. A piece ends with a string of the JSON.
@@ -106,6 +107,8 @@ class Secrets:
 
     def removed(self, text: str) -> str:
         """`text` with a mark in place of each secret."""
+        if len(text) < _SHORTEST_KEY and not self.patterns and "@" not in text:
+            return text
         while spans := self.spans(text):  # a key that was glued to another shows once that one is gone
             starts, stops = zip(*spans, strict=True)
             text = REDACTED.join(text[a:b] for a, b in zip((0, *stops), (*starts, len(text)), strict=True))
@@ -235,7 +238,7 @@ def _keys_in(name: str, value: str) -> Iterator[str]:
 def _spellings(key: str) -> tuple[str, ...]:
     """As it is, and as a URL has it. None for `dummy` or `not-needed`: removing the word would damage a recording."""
     is_word = len(key) < 16 and not key.startswith("sk-") and not re.search(r"\d\D|\D\d", key)
-    if len(key) < 8 or is_word or _PLACEHOLDER.fullmatch(key):
+    if len(key) < _SHORTEST_KEY or is_word or _PLACEHOLDER.fullmatch(key):
         return ()
     return key, quote(key, safe="", errors="replace"), quote(key, errors="replace")
 

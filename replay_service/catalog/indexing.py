@@ -4,6 +4,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, cast
 
 from msgspec.structs import replace
@@ -97,7 +98,7 @@ class Rows:
         profile = profile_of_recording(run) if first else profile_named(run.agent)
         examples = history.roles.count(ASSISTANT)
         opening = self._keys.opening(history, examples)
-        first_request = None
+        first_request, inputs = None, chain(*(turn.inputs for turn in run.turns), run.trailing)
         if all(turn.ask for turn in run.turns) and (run.instance_id or names[0].startswith("sha1:")):
             # A known agent's system prompt may change from one attempt to the next.
             first_request = digest(self._keys.outline(history) if profile is ANY_AGENT else opening)
@@ -117,6 +118,9 @@ class Rows:
             source=run.source,
             has_prompts=run.key is None,
             calls_tools=run.key is not None or any(turn.calls or turn.tools for turn in main),
+            has_statuses=any(
+                m.exit_code is not None or m.is_error is not None for m in inputs if isinstance(m, Message)
+            ),
             cut_short=run.cut_short,
             is_marked=marker is not None,
             heading=heading and heading.heading,

@@ -27,6 +27,7 @@ class Recording(Struct, kw_only=True, gc=False):
     source: str | None
     has_prompts: bool
     calls_tools: bool
+    has_statuses: bool  # beside its results' text, where no digest covers them
     cut_short: bool
     is_marked: bool  # its prompt holds its id
     heading: str | None  # the rest of that line, where the id is only its first word

@@ -58,6 +58,8 @@ def spelled_plainly(value: Any, left_out: Sequence[str] = (), has_names: bool = 
 
 def other_fields(rests: Sequence[Mapping[str, Any]], content: Any = None) -> Fields:
     """`rests` are an item and its calls, less what has been read of them. `content` is its text, or its blocks."""
+    if not isinstance(content, list) and all(name in IDS for rest in rests for name in rest):
+        return {}
     blocks = [{"text": b} if isinstance(b, str) else b for b in content] if isinstance(content, list) else []
     values: defaultdict[str, list[Any]] = defaultdict(list)
     for holders in (rests, list(map(_rest_of_block, blocks))):

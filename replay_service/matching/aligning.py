@@ -20,7 +20,7 @@ def align(
     sent: History, steps: list[range], recorded: History, keys: Keys, reply: Callable[[], Message | None]
 ) -> Alignment:
     """`steps` are those of `sent`. `reply` gives the one that the recorded request got."""
-    ours, theirs = steps, recorded.steps()
+    ours, theirs = steps, steps if sent.roles == recorded.roles else recorded.steps()
     if len(ours) != len(theirs):
         ours, theirs = _without_cut_replies(sent, ours, reply), _without_cut_replies(recorded, theirs, reply)
     cut_replies = len(steps) - len(ours)

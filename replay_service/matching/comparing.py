@@ -1,7 +1,7 @@
 """Step 3: compare a request with a recorded one by digests. Only where those differ is text read, and `rules` asked."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -20,14 +20,14 @@ from replay_service.matching.rules import Change, Rules, StepRole, name_of, text
 from replay_service.memo import Memo
 from replay_service.trajectory import Message, Turn
 
-Changes = Callable[[], Iterable[Change]]
+_GONE = "a turn that the request lacks"
 
 
 class Verdict(NamedTuple):
-    """What two parts came to, without their texts. A run sends the same early steps again and again."""
+    """What two steps or two contexts came to. A run sends the same ones again and again."""
 
-    changes: tuple[Change, ...]
-    renewals: tuple[Renewal, ...]
+    differences: tuple[Difference, ...]
+    renewals: tuple[Renewal, ...] = ()
 
 
 class Comparison:
@@ -50,9 +50,10 @@ class Comparison:
         self.recorded, _, self._turns = catalog.history(self.call)
         next_reply = self._next_reply if may_be_cut else lambda: None
         self.alignment = align(query.history, query.steps, self.recorded, query.keys, next_reply)
+        self._has_parts_of_system = "system" in self.lacks and SYSTEM in self.recorded.roles
         self.differences: list[Difference] = []
         self.renewals: list[Renewal] = []
-        self._sources: dict[Difference, Changes] = {}  # from which each one's texts can be had
+        self._own_changes: dict[Difference, Change] = {}  # those that no verdict holds
         self._changed_steps: list[range] = []  # of the recording
         self._read_steps: dict[range, tuple[list[Message], list[Message]]] = {}
         self._compare()
@@ -71,104 +72,92 @@ class Comparison:
         return status.compare(recorded_reply, then, reply, now, self.recording.profile, self.query.caller)
 
     def texts_of(self, difference: Difference) -> Texts:
-        for change in self._sources.get(difference, tuple)():
+        own, step = self._own_changes.get(difference), difference.step
+        for change in [own] if own else self._in_context() if step is None else self._in_step(step):
             if (change.kind, change.where) == (difference.kind, difference.where):
                 return Texts(difference, change.recorded, change.sent)
         return Texts(difference, "", "")
 
     def check_reply(self, reply: Turn) -> None:
         """Add what is wrong with serving `reply` to this request. Only the chosen turn needs that."""
-        changes = [*self._stale_values(reply), *self._tools_not_offered(reply)]
-        self._add(changes, self.call.turn, len(self.alignment.pairs))
+        self._add([*self._stale_values(reply), *self._tools_not_offered(reply)], self.call.turn)
 
     def _compare(self) -> None:
         call, sent, recorded = self.call, self.query.history, self.recorded
-        self._add_remembered((call.context, self.query.context), self._in_context, tuple, call.turn, None)
-        with_fields = "fields" not in self.lacks
-        if sent.identities != recorded.identities or (with_fields and sent.fields != recorded.fields):
-            if "system" in self.lacks:
-                self._compare_system()
-            for step, (ours, theirs) in enumerate(self.alignment.pairs):
-                if ours is None or theirs is None:
-                    self._add_unpaired(step, ours, theirs)
-                    continue
-                now, then = sent.identities[ours.start : ours.stop], recorded.identities[theirs.start : theirs.stop]
-                if with_fields:
-                    now, then = (
-                        now + sent.fields[ours.start : ours.stop],
-                        then + recorded.fields[theirs.start : theirs.stop],
-                    )
-                if now != then:
-                    self._compare_step(step, ours, theirs, (*now, None, *then))
+        systems = [
+            (*map(side.identities.__getitem__, side.with_role(SYSTEM)), None)
+            for side in (sent, recorded)
+            if self._has_parts_of_system
+        ]
+        key = hash((self._basis, call.context, self.query.context, *systems))
+        context = self._memo.get(key, lambda: Verdict(tuple(_placed(self._in_context(), 0, None))))
+        self.differences += [difference._replace(turn=call.turn) for difference in context.differences]
+        if sent.identities != recorded.identities or ("fields" not in self.lacks and sent.fields != recorded.fields):
+            self._compare_steps()
         if call.is_unsent and "rewrites" not in self.lacks and not self._goes_on_from_cut_reply():
-            change = Change("history", "the history", "(rewritten before this turn)", "(not rewritten)")
-            self._add([change], call.turn, len(self.alignment.pairs))
+            self._add([Change("history", "the history", "(rewritten before this turn)", "(not rewritten)")], call.turn)
 
-    def _compare_step(self, step: int, ours: range, theirs: range, digests: Hashable) -> None:
-        is_last = step == len(self.alignment.pairs) - 1
-        has_own_prompts = self.call.kind == "end" and is_last if step else self.alignment.is_compacted
-        role = StepRole(
-            step > 0, step <= self.recording.examples, has_own_prompts, is_last and "old output" in self.lacks
+    def _compare_steps(self) -> None:
+        sent, recorded, pairs, with_fields = (
+            self.query.history,
+            self.recorded,
+            self.alignment.pairs,
+            "fields" not in self.lacks,
         )
-        turn, known = self._turns[theirs.start] if theirs else 0, len(self.differences)
-        self._changed_steps.append(theirs)
-        changes, renewals = partial(self._in_step, ours, theirs, role), partial(self._renewals_in, ours, theirs)
-        self._add_remembered((digests, role), changes, renewals, turn, step)
-        if (
-            is_last
-            and step
-            and all(found.where != REPLY or found.kind != "history" for found in self.differences[known:])
-        ):
-            failed = [result for result in self.results if result.diverged]
-            self._add([Change("tool_status", r.where, r.recorded.text, r.observed.text) for r in failed], turn, step)
+        situation = self._basis, self.recording.examples, self.alignment.is_compacted
+        last_is_special = "end" if self.call.kind == "end" else "old output" in self.lacks
+        for step, (ours, theirs) in enumerate(pairs):
+            if ours is None or theirs is None:
+                self.differences += _placed([Change("history", _GONE if theirs else REPLY)], self._turn_of(step), step)
+                continue
+            now, then = sent.identities[ours.start : ours.stop], recorded.identities[theirs.start : theirs.stop]
+            if with_fields:
+                now, then = (
+                    now + sent.fields[ours.start : ours.stop],
+                    then + recorded.fields[theirs.start : theirs.stop],
+                )
+            if now == then:
+                continue
+            turn, is_last = self._turns[theirs.start] if theirs else 0, step == len(pairs) - 1
+            key = hash((situation, step, turn, is_last and last_is_special, *now, None, *then))
+            verdict = self._memo.find(key) or self._memo.get(key, partial(self._verdict_on, step, ours, theirs))
+            self._changed_steps.append(theirs)
+            self.differences += verdict.differences
+            self.renewals += verdict.renewals
+            if is_last and step and Difference("history", turn, REPLY, step) not in verdict.differences:
+                failed = [result for result in self.results if result.diverged]
+                self._add([Change("tool_status", r.where, r.recorded.text, r.observed.text) for r in failed], turn)
 
-    def _compare_system(self) -> None:
-        sides = [(side, side.with_role(SYSTEM)) for side in (self.recorded, self.query.history)]
-        key = tuple([tuple([side.identities[position] for position in positions]) for side, positions in sides])
-        if key[0] and key[0] != key[1]:
-            self._add_remembered(
-                key,
-                lambda: self._rules.in_parts_of_system(*(s.messages(p) for s, p in sides)),
-                tuple,
-                self.call.turn,
-                None,
-            )
+    def _verdict_on(self, step: int, ours: range, theirs: range) -> Verdict:
+        differences = _placed(self._in_step(step), self._turn_of(step), step)
+        return Verdict(tuple(differences), tuple(self._renewals_in(ours, theirs)))
 
-    def _add_unpaired(self, step: int, ours: range | None, theirs: range | None) -> None:
-        where = "a turn that the request lacks" if theirs else REPLY
+    def _add(self, changes: Sequence[Change], turn: int) -> None:
+        for change, difference in zip(changes, _placed(changes, turn, len(self.alignment.pairs)), strict=True):
+            self.differences.append(difference)
+            self._own_changes[difference] = change
 
-        def with_texts() -> list[Change]:
-            sides = (self.recorded, theirs), (self.query.history, ours)
-            then, now = ("\n".join(texts_of(side.message(span.start))) if span else "" for side, span in sides)
-            return [Change("history", where, then, now)]
-
-        turn = self._turns[theirs.start] if theirs else max(0, step - 1 - self.recording.examples)
-        self._add([Change("history", where)], turn, step, with_texts)
-
-    def _add_remembered(
-        self, key: Hashable, changes: Changes, renewals: Callable[[], Iterable[Renewal]], turn: int, step: int | None
-    ) -> None:
-        if (verdict := self._memo.find(key := hash((self._basis, key)))) is None:
-            found = list(changes())
-            verdict = Verdict(tuple([change._replace(recorded="", sent="") for change in found]), tuple(renewals()))
-            self._memo.get(key, lambda: verdict)
-            changes = found.copy
-        self.renewals += verdict.renewals
-        self._add(verdict.changes, turn, step, changes)
-
-    def _add(self, changes: Sequence[Change], turn: int, step: int | None, source: Changes | None = None) -> None:
-        for change in changes:
-            self.differences.append(
-                difference := Difference(change.kind, turn + change.is_of_next_turn, change.where, step)
-            )
-            self._sources[difference] = source or partial(list, changes)
+    def _turn_of(self, step: int) -> int:
+        _, theirs = self.alignment.pairs[step]
+        return self._turns[theirs.start] if theirs else max(0, step - 1 - self.recording.examples)
 
     # Reading text
 
     def _in_context(self) -> Iterator[Change]:
-        return self._rules.in_context(self._catalog.tools(self.context))
+        if self._has_parts_of_system:
+            then, now = (side.messages(side.with_role(SYSTEM)) for side in (self.recorded, self.query.history))
+            yield from self._rules.in_parts_of_system(then, now)
+        yield from self._rules.in_context(self._catalog.tools(self.context))
 
-    def _in_step(self, ours: range, theirs: range, role: StepRole) -> Iterator[Change]:
+    def _in_step(self, step: int) -> Iterable[Change]:
+        ours, theirs = self.alignment.pairs[step]
+        if ours is None or theirs is None:
+            sides = (self.recorded, theirs), (self.query.history, ours)
+            then, now = ("\n".join(texts_of(side.message(span.start))) if span else "" for side, span in sides)
+            return [Change("history", _GONE if theirs else REPLY, then, now)]
+        is_last = step == len(self.alignment.pairs) - 1
+        has_own_prompts = self.call.kind == "end" and is_last if step else self.alignment.is_compacted
+        role = StepRole(step > 0, step <= self.recording.examples, has_own_prompts, is_last)
         return self._rules.in_step(*self._messages(ours, theirs), role)
 
     def _renewals_in(self, ours: range, theirs: range) -> Iterator[Renewal]:
@@ -191,17 +180,14 @@ class Comparison:
             yield from (renewal for old, new in pairs if old != new for renewal in renewals_in(old, new, kinds))
 
     def _messages(self, ours: range, theirs: range) -> tuple[list[Message], list[Message]]:
-        """A step's recorded messages, and its sent ones. A reply that both have is read once."""
+        """A step's recorded messages, and its sent ones. What both have is read once."""
         if ours not in self._read_steps:
-            sent, recorded, now = self.query.history, self.recorded, self.query.history.messages(ours)
-            starts = [
-                (side.identities[s.start], side.fields[s.start]) for side, s in ((sent, ours), (recorded, theirs)) if s
-            ]
-            is_shared = len(starts) == 2 and starts[0] == starts[1] and now[0].role == "assistant"
-            self._read_steps[ours] = (
-                [now[0], *recorded.messages(theirs[1:])] if is_shared else recorded.messages(theirs),
-                now,
-            )
+            sent, recorded = self.query.history, self.recorded
+            now = sent.messages(ours)
+            alike = [n for n in ours if sent.roles[n] == ASSISTANT or not self.recording.has_statuses]
+            known = {(sent.identities[n], sent.fields[n]): now[n - ours.start] for n in alike}
+            then = [known.get((recorded.identities[n], recorded.fields[n])) or recorded.message(n) for n in theirs]
+            self._read_steps[ours] = then, now
         return self._read_steps[ours]
 
     def _next_reply(self) -> Message | None:
@@ -237,6 +223,10 @@ class Comparison:
                 elsewhere = jsontext.dumps(tools).decode() + _inputs_of(history, range(len(history.roles)))
                 if not re.search(rf'"name":\s*"{re.escape(call.name)}"', elsewhere):
                     yield Change("tools", "the tool that the reply calls", call.name, ", ".join(names))
+
+
+def _placed(changes: Iterable[Change], turn: int, step: int | None) -> list[Difference]:
+    return [Difference(change.kind, turn + change.is_of_next_turn, change.where, step) for change in changes]
 
 
 def _inputs_of(history: History, positions: Iterable[int]) -> str:

@@ -215,7 +215,7 @@ class _Contest:
     def _alike(self, found: Found) -> Comparison:
         """That of any call with the same request. The attempts at a task often have one."""
         call = found.call
-        statuses = found.recording.has_prompts or call.number  # a log may hold them beside the text
+        statuses = found.recording.has_statuses and call.number
         key = call.request, call.fields, call.context, call.kind, call.is_unsent, found.recording.agent, statuses
         if key not in self._comparisons:
             self._comparisons[key] = self._compare(found)

@@ -88,7 +88,8 @@ def _statuses(
 ) -> tuple[ToolStatus | None, ToolStatus | None]:
     tool = call.name.lower() if call else ""
     then = agent.status_of(recorded, tool)
-    now = _observed_status(recorded, observed, tool, agent, caller)
+    is_alike = observed is recorded and caller in (agent, ANY_AGENT)
+    now = then if is_alike else _observed_status(recorded, observed, tool, agent, caller)
     # Some agents say only when a call failed. Silence then means success, but only if
     # the recorded failure is one that would have shown in a request.
     visible = then is not None or not recorded.text

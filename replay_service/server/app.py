@@ -65,7 +65,7 @@ def app_of(worker: Worker, direct: bool = False, listening_on: str | None = None
         lifespan=lambda _: worker.running(),
         telemetry={"tracing": False, "metrics": False, "logs": False} if direct else None,
     )
-    add_viewer(app, worker.service)
+    add_viewer(app, worker)
     _add_service_routes(app, worker)
     access = Access(worker.service.settings, listening_on)
     app.add_middleware(_Dispatch, routes=app.routes, access=access, calls=CallHandler(worker))
@@ -122,7 +122,7 @@ def _add_service_routes(app: FastAPI, worker: Worker) -> None:
 
     @app.get("/incidents", summary="The latest misses, divergences and drift, newest first", tags=["service"])
     async def incidents() -> Response:
-        return Response(jsontext.dumps_struct(service.incidents.latest()), media_type="application/json")
+        return Response(jsontext.dumps_struct(worker.incidents()), media_type="application/json")
 
     @app.get("/healthz", summary="Liveness", tags=["service"], response_class=PlainTextResponse)
     @app.head("/healthz", include_in_schema=False)

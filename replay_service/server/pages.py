@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, Response
 
-from replay_service.server.service import Service
+from replay_service.server.service import Worker
 from replay_service.server.status_page import status_of
 from replay_service.viewer import pages
 from replay_service.viewer.recording_pages import NotLoaded, RecordingPages
@@ -18,7 +18,8 @@ _PAGES_AT_ONCE = 2  # so that a long search does not hold up every other page
 _HEADERS = {"cache-control": "no-store", "referrer-policy": "no-referrer"}
 
 
-def add_viewer(app: FastAPI, service: Service) -> None:
+def add_viewer(app: FastAPI, worker: Worker) -> None:
+    service = worker.service
     catalog, secrets = service.catalog, service.secrets
     tasks = TaskList(catalog, secrets.removed) if catalog else None
     threads = ThreadPoolExecutor(_PAGES_AT_ONCE, "page")  # pages never take those on which replies are prepared
@@ -35,7 +36,10 @@ def add_viewer(app: FastAPI, service: Service) -> None:
     @app.get("/", summary="The status page, with the tasks", tags=["service"], response_class=HTMLResponse)
     @app.head("/", include_in_schema=False)
     async def status(q: str = "", start: int = 0) -> Response:
-        return await page("status.html", lambda: status_of(service) | {"tasks": tasks and tasks.listing(q, start)})
+        incidents = worker.incidents()
+        return await page(
+            "status.html", lambda: status_of(service, incidents) | {"tasks": tasks and tasks.listing(q, start)}
+        )
 
     if not (catalog and tasks):
         return  # a recorder relays the other paths, as it does any

@@ -85,7 +85,7 @@ class Replayer:
         settings = self._settings = service.settings
         self._service, self._catalog, self._clock, self._journal, self._proxy = service, catalog, clock, journal, proxy
         self._metrics, self._secrets = service.metrics, service.secrets
-        self._matcher, self._reporter = Matcher(catalog, settings), Reporter(service.metrics, service.incidents)
+        self._matcher, self.reporter = Matcher(catalog, settings), Reporter(service.metrics, service.incidents)
         self._pace, self._player = Pace.of(settings), Player(clock)
         self._renderer = Renderer(service.split, settings.cache_bytes, self._pace.recorded)
         self._faults = Faults(settings.fault_rates, settings.seed) if settings.fault else None
@@ -172,7 +172,7 @@ class Replayer:
         outcome.cause = outcome.cause and secrets.removed(outcome.cause)
         if decision.is_answered and (outcome.miss or outcome.differences):
             is_large = len(observed.body) > _LARGE_BODY_BYTES
-            explanation = await self._reporter.report(outcome, run, action, secrets, is_large)
+            explanation = await self.reporter.report(outcome, run, action, secrets, is_large)
         if not self._journal:
             return explanation, None
         entry = entry_for(outcome, run, exchange.api, started, secrets)

@@ -14,6 +14,7 @@ from replay_service.catalog.store import Catalog
 from replay_service.dialects.base import Split
 from replay_service.errors import UserError
 from replay_service.matching.dealing import Dealer
+from replay_service.matching.explaining import Incident
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
 from replay_service.recorder.calls import Recorder
@@ -145,6 +146,12 @@ class Worker:
             replayer = Replayer(service, service.catalog, clock, journal, proxy)
             cleanup.callback(replayer.close)
         return cls(service=service, replayer=replayer, proxy=proxy, journal=journal, limits=Limits(settings, metrics))
+
+    def incidents(self) -> list[Incident]:
+        """Those of all workers. The others' drift may be half a second behind."""
+        if self.replayer:
+            self.replayer.reporter.catch_up()
+        return self.service.incidents.latest()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

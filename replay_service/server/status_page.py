@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from replay_service.matching.explaining import Incident
 from replay_service.pacing.script import Pace
 from replay_service.server.metrics import OUTCOMES
 from replay_service.server.service import Service
@@ -11,7 +12,7 @@ from replay_service.settings import Settings
 _TIME = "%b %d %H:%M:%S UTC"
 
 
-def status_of(service: Service) -> dict[str, Any]:
+def status_of(service: Service, incidents: list[Incident]) -> dict[str, Any]:
     """Values for `status.html`."""
     metrics = service.metrics
     requests = metrics.counts("requests")
@@ -34,7 +35,7 @@ def status_of(service: Service) -> dict[str, Any]:
             ("replies under way", int(metrics.total("active_streams")), ""),
             ("tokens served", metrics.counts("tokens")[()], ""),
         ],
-        "incidents": [(time.strftime(_TIME, time.gmtime(i.time)), i) for i in service.incidents.latest()],
+        "incidents": [(time.strftime(_TIME, time.gmtime(i.time)), i) for i in incidents],
         "outcomes": outcomes,
         "misses": misses,
         "divergences": divergences,

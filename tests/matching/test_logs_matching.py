@@ -178,7 +178,7 @@ def test_a_thrown_away_reply_and_the_one_after_it_share_a_count(serve):
 
 def test_a_compacted_history_goes_on_after_its_last_turn(serve):
     server = serve(A, B)
-    assert served(server.chat([history(A, 0)[0], *history(A, 2)[-2:]])) == ("a step 2", "shifted")
+    assert served(server.chat([history(A, 0)[0], SUMMARY, *history(A, 2)[-2:]])) == ("a step 2", "shifted")
     assert served(server.chat([SUMMARY, *history(B, 3)[-2:]])) == ("b done", "shifted")
     assert miss(server.chat([user("# Task: c"), *history(B, 3)[-2:]])) == "unknown_task"
     assert server.metric("replay_divergences_total") == 0
@@ -203,8 +203,8 @@ def test_an_unrecorded_last_turn_is_served_by_count_and_counted(serve):
     assert served(serve(A, validate_observations=True).chat(foreign)) == ("a step 1", "diverged")
 
 
-def test_an_unrecorded_message_after_tool_results_is_a_divergence_but_a_reminder_is_none(serve):
-    server = serve(A)
+def test_an_unrecorded_message_after_tool_results_is_a_divergence_but_the_agents_own_reminder_is_none(serve):
+    server = serve(task("a", 4, agent="claude-code"))
     assert served(server.chat([*history(A, 1), user("No tool call found")])) == ("a step 1", "diverged")
     assert served(server.chat([*history(A, 1), user("<system-reminder>x</system-reminder>")])) == ("a step 1", "hit")
 

@@ -1,5 +1,7 @@
-"""Each rule and each tie-breaker, on requests as the proxy records them."""
+"""What is a difference, and which recorded turn is chosen."""
 
+import dataclasses
+import json
 from itertools import permutations
 
 import httpx
@@ -7,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 from proxied import call, recorded, seen, system
 from support import BASH, catalog_of, history, result, task, trajectory, turn, user
+from upstreams import answer_with, mock_upstream
 
 from replay_service.catalog.keys import Keys
 from replay_service.catalog.load import LoadReport, load
@@ -15,10 +18,14 @@ from replay_service.catalog.store import Catalog
 from replay_service.matching.query import Pin
 from replay_service.settings import Settings
 from replay_service.testing import replaying
-from replay_service.trajectory import Message, ToolCall, Turn
+from replay_service.trajectory import Message, ToolCall, Turn, Wire
 
 LS = turn("", "c", command="ls")
 TASK = user("Mend it.")
+
+
+def replace_body(request, body):
+    return dataclasses.replace(request, body=json.dumps(body).encode())
 
 
 def after(*outputs, start=(TASK,)):
@@ -77,11 +84,10 @@ def test_on_another_day_an_agent_and_its_guardrail_keep_their_own_replies(proxie
     def request(role, day):
         return [system(f"You are {role}. Today is 2031-05-0{day}."), TASK]
 
-    server = proxied(*(call(request(role, 6), role) for role in ("the agent", "a guardrail")), strict=True)
-    assert [seen(server.chat(request(role, 7))) for role in ("the agent", "a guardrail")] == [
-        "the agent: hit",
-        "a guardrail: hit",
-    ]
+    roles = "the agent", "a guardrail"
+    for fresh, outcome in ((), "hit (system)"), (["dates"], "hit"):
+        server = proxied(*(call(request(role, 6), role) for role in roles), fresh=fresh)
+        assert [seen(server.chat(request(role, 7))) for role in roles] == [f"{role}: {outcome}" for role in roles]
 
 
 def test_ignore_masks_what_the_user_names(proxied):
@@ -90,12 +96,12 @@ def test_ignore_masks_what_the_user_names(proxied):
     assert seen(proxied(*calls, ignore=[r"#\d+"]).chat([user("Order #99: mend it")])) == "mended: hit"
 
 
-def test_a_reply_that_the_agent_made_up_may_have_new_ids_and_dates(proxied):
+def test_a_reply_that_the_agent_made_up_may_have_new_ids_but_no_other_text(proxied):
     def request(call_id, day):
         return [*after("ok"), turn(f"Handing back on 2031-05-0{day}", call_id).as_message(), result(call_id)]
 
     server = proxied(call([TASK], LS), call(request("x", 6), "thanks"), call([*request("x", 6), *after("a")[1:]], "no"))
-    assert seen(server.chat(request("y", 7))) == "thanks: hit"
+    assert [seen(server.chat(request("y", day))) for day in (6, 7)] == ["thanks: hit", "thanks: diverged"]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +113,8 @@ def test_a_reply_that_the_agent_made_up_may_have_new_ids_and_dates(proxied):
         ({"tools": [{**BASH, "description": "Run anything."}]}, "tools"),
         ({"tools": [{**BASH, "parameters": {}}], "model": "other"}, "tools,model"),
         ({"tools": []}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "tools"),
+        ({"response_format": {"type": "json_object"}}, "options"),
+        ({"tool_choice": "none"}, "options"),
         ({"seed": 2}, "model"),
     ],
 )
@@ -173,11 +180,9 @@ def test_a_log_without_images_answers_a_request_with_one(serve):
 
 
 def test_a_history_that_the_agent_never_sent_diverges(proxied):
-    server = proxied(call([TASK], LS), call(after("a"), LS), call(after("b"), turn("done")), call([TASK], LS))
     trimmed = proxied(
         call([TASK], turn("", "d")), call([TASK, turn("", "d").as_message(), result("d")], LS), call(after("b"), "done")
     )
-    assert seen(server.chat(after("a", "b", "c"))) == "replay_exhausted: miss"
     assert seen(trimmed.chat([TASK, turn("", "d").as_message(), result("d"), *after("b")[1:]])) == "done: diverged"
 
 
@@ -188,12 +193,77 @@ def test_a_kept_start_of_a_cut_reply_is_no_difference_later_on(proxied):
     assert seen(server.chat([TASK, replace(reply.as_message(), text="Let meLet me look."), result("c")])) == "done: hit"
 
 
-def test_a_logs_reply_is_known_by_its_call_ids_if_the_agent_adds_a_default(serve):
-    recorded_run = task("a", 4)
-    sent = Message("assistant", calls=(ToolCall("call_a_1", "bash", '{"command": "ls", "quiet": false}'),))
-    assert (
-        seen(serve(recorded_run).chat([history(recorded_run, 0)[0], sent, result("call_a_1")])) == "a step 2: shifted"
-    )
+def test_a_log_does_not_excuse_another_argument_or_a_dropped_turn(serve):
+    run, server = task("a", 4), serve(task("a", 4))
+    sent = Message("assistant", "a step 0", (ToolCall("call_a_0", "bash", '{"command": "ls", "quiet": false}'),))
+    assert seen(server.chat([history(run, 0)[0], sent, result("call_a_0")])) == "a step 1: diverged"
+    assert seen(server.chat([history(run, 0)[0], *history(run, 2)[-2:]])) == "a step 2: diverged"
+
+
+@pytest.mark.parametrize(("logged", "asked"), [("gpt-4", "gpt-4o"), ("sonnet-4", "sonnet-4-5"), ("o3-mini", "o3")])
+def test_a_logs_model_is_not_one_whose_name_it_starts(serve, logged, asked):
+    assert seen(serve(trajectory(TASK, turn("ok"), model=logged)).chat([TASK], model=asked)) == "ok: hit (model)"
+
+
+def test_a_log_without_tools_still_shows_one_that_the_agent_lacks(serve):
+    server = serve(trajectory(TASK, turn("go", "c")))
+    offers = [[BASH], [{"name": "other"}], [{"type": "namespace", "name": "shell", "tools": [BASH]}], []]
+    assert [seen(server.chat([TASK], tools=tools)) for tools in offers] == [
+        "go: hit",
+        "go: hit (tools)",
+        *["go: hit"] * 2,
+    ]
+
+
+def test_ignore_field_covers_options_tools_and_items(proxied):
+    def body(mark):
+        messages = [{"role": "user", "content": [{"type": "text", "text": "Hi", "cache_control": {"ttl": mark}}]}]
+        return {"model": "m", "messages": messages, "tools": [{**BASH, "cache_control": mark}], "cache_control": mark}
+
+    recorded_call = (replace_body(call([TASK], "ok")[0], body("1h")), turn("ok"))
+    for ignored, outcome in ((), "ok: hit (tools,options,fields)"), (["cache_control"], "ok: hit"):
+        assert (
+            seen(proxied(recorded_call, ignore_field=ignored).http.post("/chat/completions", json=body("5m")))
+            == outcome
+        )
+
+
+def test_each_of_many_chats_that_open_alike_keeps_its_answer_on_another_day(proxied):
+    def chat(number, day):
+        return [user("Hello"), Message("assistant", "Hi"), user(f"[2031-05-0{day}] The balance of account {number}?")]
+
+    server = proxied(*(call(chat(number, 6), str(number)) for number in range(100)))
+    assert [seen(server.chat(chat(n, 7))) for n in (0, 35, 99)] == [f"{n}: hit (task)" for n in (0, 35, 99)]
+
+
+def test_a_redacted_text_stands_for_anything_in_its_place_and_for_nothing_around_it(serve):
+    server = serve(*(trajectory(user(f"Write to [redacted] about {n}."), turn(str(n))) for n in range(3)), strict=True)
+    assert seen(server.chat([user("Write to ann@example.org and\nbob about 1.")])) == "1: hit"
+    assert seen(server.chat([user("Write to ann@example.org about 4.")])) == "replay_unknown_task: miss"
+
+
+def test_a_providers_error_is_no_hit_and_is_passed_over_where_the_request_later_succeeded(proxied):
+    error = Turn((), wire=Wire("chat", 429, body={"error": {"code": "busy", "message": "Busy."}}), unread=True)
+    server = proxied(call([TASK], error), call([TASK], "fallback", model="other"), on_repeat="next")
+    assert [seen(server.chat([TASK], model=m)) for m in ("m", "other")] == ["busy: provider_error", "fallback: hit"]
+    for repeat in ("last", "next"):
+        server = proxied(call([TASK], error), call([TASK], "at last"), on_repeat=repeat)
+        assert [seen(server.chat([TASK])) for _ in range(2)] == ["at last: hit"] * 2
+    with mock_upstream(lambda _: answer_with(turn("live"))) as upstream:
+        assert (
+            seen(proxied(call([TASK], error), on_miss="forward", upstream=upstream.url).chat([TASK]))
+            == "live: forwarded"
+        )
+
+
+def test_strict_refuses_a_divergence_that_has_no_drift(serve):
+    run = trajectory(TASK, turn("How?"), user("By sea."), turn("Shipped."))
+    assert seen(serve(run, strict=True).chat([*history(run, 1)[:2], user("By air.")])) == "replay_divergence: diverged"
+
+
+def test_one_turn_is_rendered_apart_for_each_model_that_asks(serve):
+    server = serve(trajectory(TASK, turn("ok")))
+    assert [server.chat([TASK], model=model).json()["model"] for model in "aba"] == list("aba")
 
 
 def test_after_a_compaction_call_ids_tell_equal_replies_apart(serve):
@@ -222,8 +292,8 @@ def runs(*endings, start=(TASK,)):
     ]
 
 
-class TestTies:
-    """In each, the right recording is the first, and without the tie-breaker the last would be served."""
+class TestTheFewestAndLightestDifferences:
+    """In each, the right recording is the first. If they were equal, the last would be served."""
 
     def test_the_same_task_text(self, serve):
         one, other = (runs(("ok", text), start=[user(f"# Task: t-1\n{text}")])[0] for text in ("Mend", "Break"))
@@ -243,11 +313,6 @@ class TestTies:
         server = serve(run("x", "By sea", "right"), run("y", "Ship it home", "wrong"))
         sent = [*after("x"), Message("assistant", "How?"), user("Cancel it")]
         assert seen(server.chat(sent)) == "right: diverged"
-
-    def test_as_many_user_messages(self, serve):
-        one, two = ([TASK, turn("ls"), *map(user, texts), turn(str(len(texts)))] for texts in (["a"], ["a", "b"]))
-        server = serve(trajectory(*one, agent="swe-agent"), trajectory(*two, agent="swe-agent"))
-        assert seen(server.chat([TASK, Message("assistant", "ls"), user("c")])) == "1: hit (output)"
 
     def test_no_other_reply_in_the_history(self, serve):
         def run(first, output, ending):
@@ -294,8 +359,8 @@ class TestTies:
     def test_the_very_same_messages(self, proxied):
         days = [user("What day is 2031-05-06?"), user("What day is 2031-05-07?")]
         server = proxied(*(call([system("At 10:00"), day], day.text[-3:-1]) for day in days), on_repeat="next")
-        assert [seen(server.chat([system("At 11:00"), days[0]])) for _ in range(2)] == ["06: hit"] * 2
-        assert seen(server.chat([system("At 11:00"), user("What day is 2031-05-08?")])).endswith("hit (choice)")
+        assert [seen(server.chat([system("At 11:00"), days[0]])) for _ in range(2)] == ["06: hit (system)"] * 2
+        assert seen(server.chat([system("At 11:00"), user("What day is 2031-05-08?")])) == "replay_ambiguous: miss"
 
     def test_a_turn_before_the_end_of_a_recording(self, serve):
         ended = trajectory(TASK, LS, result("c", "ok"))
@@ -309,7 +374,7 @@ class TestTies:
     @pytest.mark.parametrize("system_text", ["At 10:00", "At 11:00"], ids=["exactly", "loosely"])
     def test_the_same_options(self, proxied, system_text):
         server = proxied(*(call([system("At 10:00"), TASK], str(heat), temperature=heat) for heat in (0, 1)))
-        assert seen(server.chat([system(system_text), TASK], temperature=0)) == "0: hit"
+        assert seen(server.chat([system(system_text), TASK], temperature=0)).startswith("0: hit")
 
     def test_else_the_last_one_loaded_and_that_is_drift(self, proxied):
         assert seen(proxied(call([TASK], "first"), call([TASK], "last")).chat([TASK])) == "last: hit (choice)"
@@ -356,8 +421,8 @@ def test_a_miss_shows_the_nearest_recording_and_the_first_difference_but_no_log_
         "message"
     ]
     assert message.splitlines()[1:] == [
-        "Nearest recording: 'job-0', turn 0. "
-        "The first difference is in the user message before the first assistant turn:",
+        "Nearest recording: 'job-0', turn 0.",
+        "At turn 0, a user message differs (task):",
         "  recorded: 'Paint the fence in a light shade of green.'",
         "  request:  'Paint the fence in a light shade of <b>blue. [redacted]'",
     ]

@@ -107,7 +107,7 @@ def test_the_runs_come_out_as_they_went_in(crowd):
 def test_every_request_gets_its_own_replies_each_once(crowd, day):
     path, _, calls, _ = crowd
     wanted, got = defaultdict(Counter), defaultdict(Counter)
-    with serving(path, on_repeat="next", strict=True) as server:
+    with serving(path, on_repeat="next", strict=True, fresh=["dates"]) as server:
         for messages, tools, reply in calls:
             response = ask(server, day(messages), tools)
             assert response.headers["x-replay-outcome"] == "hit", response.text
