@@ -1,7 +1,7 @@
 """What matching makes of a request: a recorded turn and one list of differences, or a miss."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, cast, get_args
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -59,7 +59,7 @@ class Outcome(Struct, kw_only=True):
     @property
     def divergence(self) -> DivergenceKind | None:
         gravest = self.differences[0].kind if self.differences and not self.miss else None
-        return cast(DivergenceKind, gravest) if gravest in DIVERGENCES else None
+        return gravest if gravest in DIVERGENCES else None
 
     @property
     def drift(self) -> list[DriftKind]:
