@@ -32,12 +32,17 @@ PROFILE = Profile(
     volatile_text=(
         r"file-based memory at `[^`\n]*`",
         r"Note: /[^\n]{0,500}?/(?=[^/\n]{1,200} (?:changed on disk|was modified, either by))",
+        r"Today's date is \d{4}-\d\d-\d\d",
         r"The current month is \w+ \d{4}",
+        r"duration_ms(?:: \d+|>\d+</duration_ms>)</usage>",  # of a sub-agent
     ),
     handles=(
-        r"(?:running in background with ID|agentId): (\w+)",
-        r'"(?:task_id|bash_id|shell_id|resume)\\?":\s*\\?"(\w+)',
-        r"(?:/tasks/|<task[-_]id>)(\w+)(?:\.output|</task)",
+        r"(/[\w./-]{0,200}/claude-\d+/[\w-]+/[0-9a-f-]{36})/tasks\b",  # the session's folder for output files
+        # A background command
+        r'(?:in background with ID: |stopped task: |/tasks/|<task-id>|"(?:task|shell)_id\\?": ?\\?")(b[0-9a-z]{8})\b',
+        r"\b(a[0-9a-f]{16})\b",  # a sub-agent, and then its two short names
+        r'"Resuming agent (a[0-9a-f]{6})"',
+        r',"ref":"([0-9a-f]{6})"\}\}',
     ),
     compaction_marks=("This session is being continued from a previous conversation",),
     log_lacks=frozenset({"system"}),

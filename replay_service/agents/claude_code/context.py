@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from msgspec.structs import astuple, replace
@@ -53,6 +54,18 @@ class Requests:
             case "api-request-blob":
                 self.blobs[line["hash"]] = line["message"]
 
+    def restore_calls(self, steps: Sequence[LineGroup]) -> None:
+        """A line may hold a call with arguments that Claude Code added for itself. The next request has it without."""
+        replies = [step for step in steps if step.lines[0].get("type") == "assistant"]
+        for reply, following in pairwise(replies):
+            tail = self.by_id.get(following.lines[0].get("requestRef"), {}).get("tail") or ()
+            sent = [blob for blob in map(self.blobs.get, tail) if blob and blob["role"] == "assistant"]
+            blocks = objects(sent[-1], "content") if sent and isinstance(sent[-1]["content"], list) else []
+            inputs = {block["id"]: block["input"] for block in blocks if block.get("type") == "tool_use"}
+            for block in blocks_of(reply) if inputs else ():
+                if block.get("id") in inputs:
+                    block["input"] = inputs[block["id"]]
+
 
 class ClaudeContext:
     def __init__(self, requests: Requests) -> None:
@@ -60,7 +73,8 @@ class ClaudeContext:
         self.model: str | None = None
         self.trailing: tuple[Message, ...] = ()
         self._requests = requests
-        self._system: list[Message] | None = None
+        self._shape: dict[str, Any] = {}
+        self._system: list[Message] = []
         self._history: list[Message] = []
         # What came since the last reply goes out as one message: the results, then all text.
         self._results: list[Message] = []
@@ -68,6 +82,7 @@ class ClaudeContext:
         self._ready_at: float | None = None
 
     def play(self, steps: Sequence[LineGroup], file: LogFile) -> None:
+        self._requests.restore_calls(steps)
         preserved: list[LineGroup] = []
         for position, step in enumerate(steps):
             file.line, line = step.number, step.lines[0]
@@ -82,7 +97,7 @@ class ClaudeContext:
                 for kept in preserved:
                     self._add(kept)
                 preserved, self._ready_at = [], moment_of(line.get("timestamp"))
-        self.transcript.messages = [*(self._system or ()), *self._history, *self._pending()]
+        self.transcript.messages = [*self._system, *self._history, *self._pending()]
         self.trailing = self.transcript.trailing
 
     def _add(self, step: LineGroup) -> None:
@@ -112,11 +127,11 @@ class ClaudeContext:
         self._extend_history(request)
         started = moment_of(request.get("timestamp")) or self._ready_at
         turn = replace(_turn(step), timing=timing_of(started, ended=moment_of(step.lines[-1].get("timestamp"))))
-        if self._system is None:
-            shape = self._requests.shapes.get(request.get("shapeHash"), {})
+        shape = self._requests.shapes.get(request.get("shapeHash"), self._shape)
+        if shape is not self._shape:  # as when a search has loaded more tools
+            self._shape, turn = shape, replace(turn, tools=tools_of(shape.get("tools")))
             self._system = [Message("system", text_of([block])) for block in objects(shape, "system")]
-            turn = replace(turn, tools=tools_of(shape.get("tools")))
-            self.model = step.lines[0]["message"].get("model")
+        self.model = self.model or step.lines[0].get("requestedModel") or step.lines[0]["message"].get("model")
         self.transcript.messages = self._system + self._history
         self._history.append(self.transcript.reply(turn).as_message())
         self._ready_at = None

@@ -43,7 +43,11 @@ PROFILE = Profile(
     injected_tags=INJECTED_TAGS,
     unwrappers=(_without_agents_file,),
     volatile_lines=("Chunk ID: ", "Wall time:? ", r"- `r\d+` = `"),  # the last is a folder of skills
-    volatile_text=(rf',"{log.CLIENT_FIELD}":\{{[^{{}}]*\}}',),
+    volatile_text=(
+        rf',"{log.CLIENT_FIELD}":\{{[^{{}}]*\}}',
+        r'"chunk_id":"[0-9a-f]{6}","wall_time_seconds":[\d.e-]+',  # a command's result, as a script prints it
+        r"<command_sessions>[^<]*</command_sessions>",  # which of its commands are running at that moment
+    ),
     volatile_fields=(log.CLIENT_FIELD,),
     handles=(r"Process running with session ID (\d+)", r'"?\bsession_id\\?"?:\s*(\d+)'),
     compaction_marks=("Another language model started",),
