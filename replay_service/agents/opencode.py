@@ -15,9 +15,11 @@ PROFILE = Profile(
     unwrappers=(_unquoted,),
     volatile_text=(
         r"<env>\n  Working directory: .*(?:\n  Workspace root folder: .*)?",
+        r"  Today's date: \w{3} \w{3} \d\d \d{4}\n</env>",
         r"The current year is \d{4}",
     ),
     compaction_marks=("What did we do so far\\?",),
+    keeps_empty_replies=True,
     side_call_phrases=("title generator",),
     transcript_marks=(r"\[assistant(?: tool calls?)?\]:",),
 )

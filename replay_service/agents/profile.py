@@ -86,6 +86,7 @@ class Profile:
     task_templates: tuple[str, ...] = ()  # patterns for its first message, whose group is the task
     opening_marks: tuple[str, ...] = ()  # patterns that give it away at the start of an early message
     compaction_marks: tuple[str, ...] = ()  # patterns for the words with which it brings a summary into a history
+    keeps_empty_replies: bool = False  # a stream that was cut may leave an empty reply in its history
     volatile_fields: tuple[str, ...] = ()  # the names of request or item fields that change from run to run
     handles: tuple[str, ...] = ()  # patterns whose group is a handle that it makes up, in a result and in a call
     # What its log does not hold as it was sent, and is therefore no difference. The words, with those of other sources:

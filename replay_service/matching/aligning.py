@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from replay_service.agents import ANY_AGENT
+from replay_service.agents.profile import Profile
 from replay_service.catalog.keys import Keys
 from replay_service.identity import TOOL, USER, History
 from replay_service.trajectory import Message
@@ -17,12 +18,18 @@ class Alignment(NamedTuple):
 
 
 def align(
-    sent: History, steps: list[range], recorded: History, keys: Keys, reply: Callable[[], Message | None]
+    sent: History,
+    steps: list[range],
+    recorded: History,
+    keys: Keys,
+    reply: Callable[[], Message | None],
+    agent: Profile,
 ) -> Alignment:
     """`steps` are those of `sent`. `reply` gives the one that the recorded request got."""
     ours, theirs = steps, steps if sent.roles == recorded.roles else recorded.steps()
     if len(ours) != len(theirs):
-        ours, theirs = _without_cut_replies(sent, ours, reply), _without_cut_replies(recorded, theirs, reply)
+        ours = _without_cut_replies(sent, ours, reply, agent)
+        theirs = _without_cut_replies(recorded, theirs, reply, agent)
     cut_replies = len(steps) - len(ours)
     if 1 < len(ours) <= len(theirs) and _has_new_summary(sent, recorded, keys, is_shorter=len(ours) < len(theirs)):
         return Alignment(
@@ -58,14 +65,18 @@ def is_start_of(cut: Message, whole: Message) -> bool:
     return whole.text.strip().startswith(cut.text.strip()) and ids == [call.id for call in whole.calls[: len(ids)]]
 
 
-def _without_cut_replies(history: History, steps: list[range], last: Callable[[], Message | None]) -> list[range]:
+def _without_cut_replies(
+    history: History, steps: list[range], last: Callable[[], Message | None], agent: Profile
+) -> list[range]:
     """Some agents keep the start of a reply whose stream broke, and ask again: once for each break."""
     kept, whole = list[range](), last
     for step in reversed(steps[1:]):
         if is_bare(history, step) and (reply := whole()) and is_start_of(cut := history.message(step.start), reply):
             # A reply that is whole or empty shows no break, unless the agent says so, or it holds cut reasoning.
             is_part = (cut.text, len(cut.calls)) != (reply.text, len(reply.calls)) and (cut.text or cut.calls)
-            if is_part or USER in history.roles[step.start : step.stop] or (not cut.text and "reasoning" in cut.fields):
+            has_reasoning = any(name.startswith("reasoning") for name in cut.fields)
+            is_empty_part = not cut.text and (has_reasoning or agent.keeps_empty_replies)
+            if is_part or is_empty_part or USER in history.roles[step.start : step.stop]:
                 continue
         kept.append(step)
         whole = lambda start=step.start: history.message(start)  # type: ignore[misc]  # noqa: E731

@@ -49,7 +49,7 @@ class Comparison:
         self._basis = hash((id(excuses), self.lacks))  # all that a verdict rests on, beside its two parts
         self.recorded, _, self._turns = catalog.history(self.call)
         next_reply = self._next_reply if may_be_cut else lambda: None
-        self.alignment = align(query.history, query.steps, self.recorded, query.keys, next_reply)
+        self.alignment = align(query.history, query.steps, self.recorded, query.keys, next_reply, self.agent)
         self._has_parts_of_system = "system" in self.lacks and SYSTEM in self.recorded.roles
         self.differences: list[Difference] = []
         self.renewals: list[Renewal] = []
@@ -197,7 +197,7 @@ class Comparison:
         """Whether the request that was really sent differs from this one only by a reply that was cut."""
         (sent,) = self._catalog.calls_of(self.recording, self.call.index)
         history = self._catalog.history(sent).history
-        alignment = align(history, history.steps(), self.recorded, self.query.keys, self._next_reply)
+        alignment = align(history, history.steps(), self.recorded, self.query.keys, self._next_reply, self.agent)
         return alignment.cut_replies > 0 and all(None not in pair for pair in alignment.pairs)
 
     # The reply that is to be served

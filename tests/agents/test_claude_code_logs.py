@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from log_samples import (
     ANSWER,
@@ -52,6 +54,22 @@ def test_logged_requests_give_injected_context_and_tools(run_of):
     texts = [text for _, text in histories(run)[-1]]
     assert texts == ["Be brief.", f"<reminder/>{TASK}", "", "no rule", "It is Monday."]
     assert run.turns[0].tools[0]["parameters"] == {"type": "object"}
+
+
+def test_logged_requests_give_later_tools_and_a_call_as_it_was_sent(run_of):
+    sent = {**claude_call("c1"), "input": {"to": "helper"}}
+    logged = {**sent, "input": {"to": "helper", "recipient": "helper"}}
+    requests = [
+        {"type": "api-request-blob", "hash": "a", "message": {"role": "assistant", "content": [sent]}},
+        {"type": "api-request-shape", "shapeHash": "h1", "shape": {"tools": [{"name": "search"}]}},
+        {"type": "api-request-shape", "shapeHash": "h2", "shape": {"tools": [{"name": "search"}, {"name": "found"}]}},
+        {"type": "api-request", "id": "q1", "shapeHash": "h1"},
+        {"type": "api-request", "id": "q2", "shapeHash": "h2", "keep": 1, "tail": ["a", "x"]},
+    ]
+    first = claude_reply("m1", logged, requestRef="q1", requestedModel="asked-for")
+    run = run_of(requests + claude([START[0], first, START[2], claude_reply("m2", ANSWER, requestRef="q2")]))
+    assert [[tool["name"] for tool in turn.tools] for turn in run.turns] == [["search"], ["search", "found"]]
+    assert (json.loads(run.turns[0].calls[0].arguments), run.model) == ({"to": "helper"}, "asked-for")
 
 
 def test_errors_and_broken_streams_are_no_turns(run_of):

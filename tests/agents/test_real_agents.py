@@ -53,7 +53,7 @@ def run(tmp_path):
 
     def run_once(agent, url, task=TASK, sabotage=lambda repo: None):
         number = next(count)
-        folder = tmp_path / f"run {number}"  # what follows the space is not masked as a temporary path
+        folder = tmp_path / f"run {number}"
         repo = broken_repo(folder / "repo")
         sabotage(repo)
         zone = ANOTHER_DATE if number else ONE_DATE
@@ -70,6 +70,13 @@ def scripted_model(agent, tmp_path):
 
 def problems(service):
     return service.metric("replay_misses_total"), service.metric("replay_divergences_total")
+
+
+def finishes_despite_cut_streams(run, agent, source, task):
+    with serving(source, strict=True, fault=["cut=0.4"]) as service:
+        _, repo = run(agent, service.url, task)
+        assert service.metric("replay_requests_total", outcome="fault") > 0
+        return is_fixed(repo) and problems(service) == (0, 0) and service.metric("replay_drift_total") == 0
 
 
 def break_check(repo):
@@ -96,14 +103,18 @@ def test_an_agent_replays_its_recording_and_its_own_log_and_sabotage_shows(run, 
     with serving(recording, strict=True) as service:
         _, repo = run(agent, service.url, task)
         assert (is_fixed(repo), problems(service), service.metric("replay_drift_total")) == (True, (0, 0), 0)
-    with running_service(["serve", log, "--tokenizer", "openai-community/gpt2", "--inter-token-time", "5"]) as service:
+    paced = ["--tokenizer", "openai-community/gpt2", "--inter-token-time", "5"]
+    with running_service(["serve", log, "--strict", *paced]) as service:
         _, repo = run(agent, service.url, task)
         assert (is_fixed(repo), problems(service)) == (True, (0, 0))
         assert service.metric("replay_drift_total") == 0
         assert service.metric("replay_requests_total", outcome="hit") == (4 if agent is mini else 5)
+    with serving(log) as service:
         run(agent, service.url, task, break_check)
         assert service.metric("replay_divergences_total", kind="tool_status") == 2
         assert service.metric("replay_drift_total", kind="output") > 0
+    for source in (recording, log) if agent in (codex, claude) else ():  # they keep what came of a cut reply
+        assert finishes_despite_cut_streams(run, agent, source, task)
 
 
 @more_agents
@@ -140,15 +151,6 @@ def test_pi_ends_at_the_recorded_result_under_20_percent_faults(run):
 
 
 @more_agents
-@pytest.mark.parametrize("agent", [codex, claude, opencode])
-def test_agents_that_keep_a_cut_reply_still_end_at_the_recorded_result(run, tmp_path, agent):
-    with serving(store(tmp_path / "script.jsonl", script_for(agent)), fault=["cut=0.4"]) as service:
-        _, repo = run(agent, f"{service.url}/instances/s")
-        assert (is_fixed(repo), service.metric("replay_divergences_total")) == (True, 0)
-        assert service.metric("replay_requests_total", outcome="fault") > 0
-
-
-@more_agents
 def test_opencode_is_recorded_and_replayed_with_its_title_call(run, tmp_path):
     output = tmp_path / "recording.jsonl"
 
@@ -170,3 +172,4 @@ def test_opencode_is_recorded_and_replayed_with_its_title_call(run, tmp_path):
         _, repo = run(opencode, service.url, UNMARKED_TASK)
         assert (is_fixed(repo), problems(service)) == (True, (0, 0))
         assert service.metric("replay_requests_total", outcome="hit") == 6
+    assert finishes_despite_cut_streams(run, opencode, output, UNMARKED_TASK)

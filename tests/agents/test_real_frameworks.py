@@ -46,7 +46,7 @@ def test_a_strict_replay_on_another_date_gives_the_same_result(tmp_path, framewo
     ):
         recorded_date, recorded = run(recorder.url, "recorded", ONE_DATE)
     assert sorted(len(kept.turns) for kept in load([output], LoadReport())) == turns
-    with serving(output, strict=True) as service:
+    with serving(output, strict=True, fresh=["dates"]) as service:
         replayed_date, replayed = run(service.url, "replayed", ANOTHER_DATE)
         assert (recorded, replayed) == ("5 bolts", "5 bolts")
         assert replayed_date != recorded_date

@@ -103,5 +103,7 @@ def test_a_strict_replay_finishes_with_fresh_handles(recorded, source, tmp_path)
 def test_without_that_the_old_handle_is_stale(recorded, source, tmp_path):
     with serving(recorded.sources[source], on_divergence="error") as service:
         assert not run(recorded.agent, service.url, tmp_path)[0]
-        assert 0 < service.metric("replay_divergences_total", kind="stale") == service.metric("replay_divergences_total")
+        assert (
+            0 < service.metric("replay_divergences_total", kind="stale") == service.metric("replay_divergences_total")
+        )
         assert "--fresh agent" in service.http.get("/incidents").text
