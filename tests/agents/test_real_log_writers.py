@@ -4,7 +4,7 @@ import json
 from functools import partial
 
 import pytest
-from real_agents import DEMO_REPO, ROOT, TOOLS, Launch, broken_repo, is_fixed, run_agent
+from real_agents import ANOTHER_DATE, DEMO_REPO, ONE_DATE, ROOT, TOOLS, Launch, broken_repo, is_fixed, run_agent
 from support import serving, store, turn
 from upstreams import answer_with, mock_upstream
 
@@ -60,7 +60,8 @@ def run(agent, url, folder, check=None):
     repo = broken_repo(folder / "repo")
     if check:
         (repo / "check.py").write_text(check)
-    return run_agent(agent, url, TASK, repo, folder / "home", timeout=300), repo
+    zone = ONE_DATE if folder.name == "live" else ANOTHER_DATE
+    return run_agent(agent, url, TASK, repo, folder / "home", timeout=300, zone=zone), repo
 
 
 def outcome(service, repo):
@@ -96,6 +97,8 @@ def test_an_agent_replays_its_own_log_and_sabotage_shows(tmp_path, agent, tool):
     with serving(log) as service:
         _, repo = run(agent, service.url, tmp_path / "replay")
         assert outcome(service, repo) == (True, 5, 0, 0)
-        assert service.metric("replay_drift_total", kind="task") == 0
+        # On a busy machine, Qwen Code sometimes loses the output of a quick command.
+        lost = service.metric("replay_drift_total", kind="output") if agent in (qwen, older_qwen) else 0
+        assert service.metric("replay_drift_total") == lost
         run(agent, service.url, tmp_path / "sabotaged", check="raise SystemExit(7)")
         assert service.metric("replay_divergences_total", kind="tool_status") == 2
