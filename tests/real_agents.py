@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TOOLS = ROOT / ".tools"
+TOOLS = (ROOT / ".tools").resolve()  # it may be a link, and a sandbox mounts the real folder
 SEARCH_PATH = os.pathsep.join(
     [str(TOOLS / "node/bin"), str(TOOLS / "npm/node_modules/.bin"), os.environ["PATH"], str(TOOLS / "mini/bin")]
 )
