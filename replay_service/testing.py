@@ -85,10 +85,12 @@ class Replay:
     def _check_recording(self) -> None:
         __tracebackhide__ = True
         lost, errors = (int(self._service.metric(f"replay_{n}_total")) for n in ("record_failures", "upstream_errors"))
-        if lost or (errors and errors >= self._service.metric("replay_requests_total", outcome="forwarded")):
+        only_errors = errors and errors >= self._service.metric("replay_requests_total", outcome="forwarded")
+        if lost or only_errors:
             causes = dict.fromkeys(self._service.logged("cause", "a call was relayed but not recorded"))
             advice = [_KEY_ADVICE] if any(" 401" in cause for cause in causes) else []
-            raise AssertionError("\n  ".join([f"calls that were not recorded: {lost + errors}", *causes, *advice]))
+            headline = f"calls that were not recorded: {lost}" if lost else "the upstream answered only with errors"
+            raise AssertionError("\n  ".join([headline, *causes, *advice]))
 
     def _incidents(self) -> Iterator[str]:
         """The oldest first: later ones often follow from it."""

@@ -73,10 +73,22 @@ def compare(
 def _write_page(path: Path, page: str) -> None:
     from replay_service.files.atomic import write_whole
 
-    if path.suffix in (".json", ".jsonl") or (path.exists() and not path.is_file()):
-        raise UserError(f"--html would replace {path}: name a file such as report.html")
+    if path.suffix in (".json", ".jsonl") or (path.exists() and not _is_page(path)):
+        raise UserError(f"--html would replace {path}, which is not HTML: name a file such as report.html")
     write_whole(path.resolve(), [page.encode()])
     print(f"Wrote {printable(str(path))}.", file=sys.stderr)
+
+
+def _is_page(path: Path) -> bool:
+    """An empty file, as `mktemp` makes it, counts as one."""
+    if not path.is_file():
+        return False
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            start = file.read(1024)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    return not start or start.lstrip().lower().startswith(("<!doctype html", "<html"))
 
 
 def rescore(

@@ -20,6 +20,7 @@ from log_samples import (
     user,
     write,
 )
+from support import serving
 
 from replay_service.errors import UserError
 from replay_service.trajectory import Opaque, Reasoning, Text, ToolCall, Usage
@@ -87,6 +88,30 @@ def test_a_request_logs_mixed_rows_join_into_their_runs(runs_of):
     assert texts(runs) == [["Building.", "a"], ["Building.", "c"], ["Building.", "b"]]
     assert [histories(run)[1][2:] for run in runs] == [[("tool", "no rule")]] * 2 + [[("tool", "another output")]]
     assert all(run.linear and turn.usage for run in runs for turn in run.turns)
+
+
+SEARCH = [
+    {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "make"}},
+    {"type": "web_search_tool_result", "tool_use_id": "s1", "content": []},
+]
+
+
+@pytest.mark.parametrize("blocks", [SEARCH, [{"type": "container_upload", "file_id": "f1"}]])
+def test_a_logged_messages_response_is_served_whole_over_messages(tmp_path, blocks):
+    contents = [*blocks, {"type": "text", "text": "Found."}], [{"type": "text", "text": ANSWER}]
+    histories = [user(TASK)], [user(TASK), assistant(contents[0]), user("And?")]
+    rows = [
+        {"request": {"model": "m", "messages": history}, "response": {"type": "message", "content": content}}
+        for history, content in zip(histories, contents, strict=True)
+    ]
+    with serving(write(tmp_path / "log", rows), strict=True) as served:
+        replies = [served.http.post("/v1/messages", json=row["request"]).json() for row in rows]
+    assert [reply.get("content", reply) for reply in replies] == list(contents)
+
+
+def test_hosted_tools_in_a_list_of_messages_are_anthropics(run_of):
+    (turn,) = run_of([user(TASK), assistant(SEARCH)]).turns
+    assert [(part.api, part.item) for part in turn.parts] == [("messages", block) for block in SEARCH]
 
 
 def test_a_request_log_keeps_a_changed_system_prompt(run_of):

@@ -5,6 +5,7 @@ import stat
 
 import pytest
 from support import history, serving, store, task
+from sweeping import cli
 from typer.testing import CliRunner
 
 from replay_service.cli import app
@@ -41,6 +42,23 @@ def test_a_file_that_a_recorder_holds_is_never_replaced(tmp_path, readable):
         server.chat(history(run, 1)).raise_for_status()
     assert "paid step 0" in path.read_text() and "paid step 1" in path.read_text()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600 and not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("command", ["report", "compare"])
+def test_a_page_replaces_only_a_page(tmp_path, command):
+    run, page = task("a", reward=1.0), tmp_path / "page.html"
+    with serving(recordings := store(tmp_path / "a.jsonl", run), journal=tmp_path / "journal") as served:
+        served.chat(history(run, 0))
+    arguments = command, *([tmp_path / "journal"] if command == "report" else [recordings] * 2), "--html", page
+    for kept in b"My notes on <html>", recordings.read_bytes(), b"\xff\x00":
+        page.write_bytes(kept)
+        with pytest.raises(UserError, match="not HTML"):
+            cli(*arguments)
+        assert page.read_bytes() == kept
+    for replaced in b"", b"\xef\xbb\xbf\r\n<!DOCTYPE html>old":
+        page.write_bytes(replaced)
+        assert (cli(*arguments)[0], cli(*arguments)[0]) == (0, 0)
+        assert b"<h1>" in page.read_bytes()
 
 
 def test_a_file_that_appears_during_the_work_stays(tmp_path):

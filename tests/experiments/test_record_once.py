@@ -117,6 +117,16 @@ def test_none_overrides_the_tests_mode_and_never_calls_the_upstream(tmp_path, up
     assert not upstream.seen
 
 
+def test_a_run_that_got_only_errors_fails_and_saves_nothing(tmp_path):
+    with (
+        mock_upstream(lambda seen: Answer([b'{"error": {"message": "later"}}'], 429)) as busy,
+        pytest.raises(AssertionError, match=r"^the upstream answered only with errors$"),
+        replaying(tmp_path / "a.json", record="once", upstream=busy.url) as service,
+    ):
+        httpx.post(f"{service.base_url}/chat/completions", json=chat_body([user("Hi")]), trust_env=False)
+    assert not list(tmp_path.iterdir())
+
+
 def test_what_cannot_work_is_refused_before_anything_starts(tmp_path):
     log, missing, url = tmp_path / "log.json", tmp_path / "a.json", "http://127.0.0.1:9"
     log.write_text('{"messages": []}')

@@ -1,9 +1,11 @@
 import json
+from contextlib import chdir
 from functools import cache
 
 import pytest
 from public_surface import run
 from released_tools import RELEASES, unpack
+from sweeping import cli
 
 collect_ignore = [release.name for release in RELEASES]
 
@@ -23,7 +25,18 @@ def _unpacked(release, base):
 
 @cache
 def _output(folder, *arguments):
-    return run(*arguments, cwd=folder)
+    with chdir(folder):
+        status, output = cli(*arguments)
+    assert status == 0
+    return output
+
+
+@cache
+def _rescored(folder):
+    """In a process of its own, since each release has a module named `scorers`."""
+    scorers = "--scorer", "scorers:sizes", "--scorer", "scorers:reply"
+    run("rescore", "../sweep-finished", *scorers, "-r", "2", "-o", "../rescored", cwd=folder / "programs")
+    return folder / "rescored"
 
 
 @pytest.fixture
@@ -46,6 +59,4 @@ def printed(stored):
 
 @pytest.fixture
 def rescored(stored):
-    scorers = "--scorer", "scorers:sizes", "--scorer", "scorers:reply"
-    _output(stored / "programs", "rescore", "../sweep-finished", *scorers, "-r", "2", "-o", "../rescored")
-    return stored / "rescored"
+    return _rescored(stored)

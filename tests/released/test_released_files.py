@@ -5,13 +5,14 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
-from public_surface import listening, post, rows, run, upstream
+from public_surface import post, rows, upstream
 from released_tools import held, losses, promised, read
+from support import serving
+from sweeping import cli
 
 from replay_service import create_app
 
@@ -43,12 +44,6 @@ def check_reply(client, call):
             assert reply.headers.get("x-replay-drift") is None, call["text"]
 
 
-def shown(printed, name, tasks):
-    with ThreadPoolExecutor() as threads:
-        found = threads.map(lambda task: printed("inspect", name, "--show", task), tasks)
-        return dict(zip(tasks, found, strict=True))
-
-
 def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -56,7 +51,8 @@ def files_in(folder):
 @pytest.mark.parametrize("release, name", RECORDINGS)
 def test_a_recording_opens_whole(stored, printed, name):
     expected = read(stored / f"expected/{Path(name).stem}.json")
-    found = {"inspect": printed("inspect", name), "show": shown(printed, name, expected["show"])}
+    shown = {task: printed("inspect", name, "--show", task) for task in expected["show"]}
+    found = {"inspect": printed("inspect", name), "show": shown}
     assert losses(expected, found) == []
 
 
@@ -74,18 +70,18 @@ def test_the_recorder_goes_on_in_its_file_and_loses_nothing(copy):
         torn.write(b'{"id":"')
     with (
         upstream(call["response"] for call in later) as url,
-        listening("record", "--upstream", url, "-o", file) as client,
+        serving(upstream=url, output=file) as recorder,
     ):
-        assert [post(client, call).text for call in later] == [call["response"]["body"] for call in later]
+        assert [post(recorder.http, call).text for call in later] == [call["response"]["body"] for call in later]
 
     before = read(copy / "expected/recorded.json")["show"]
     (task,) = {call["task"] for call in later}
-    now = json.loads(run("inspect", file.name, "--show", task, "--json", cwd=copy))
+    now = json.loads(cli("inspect", file, "--show", task, "--json")[1])
     added = [trajectory["turns"].pop()["parts"] for trajectory in now]
     assert losses(before[task], now) == []
     assert added == [[{"type": "text", "text": call["text"]}] for call in later]
     calls = replies_to(file)
-    with listening("serve", file, "--on-repeat", on_repeat(calls)) as client:
+    with TestClient(create_app(file, on_repeat=on_repeat(calls))) as client:
         for call in calls:
             if task not in call["head"]:  # a recording's ids change as it grows
                 check_reply(client, call)
@@ -118,7 +114,7 @@ def test_a_comparison_finds_the_same(stored, printed, name):
 def test_a_finished_sweep_has_nothing_to_resume(copy):
     folder = copy / "sweep-finished"
     report, trials = read(folder / "results.json"), files_in(folder / "levels")
-    run("sweep", "--resume", folder)
+    assert cli("sweep", "--resume", folder)[0] == 0
     assert files_in(folder / "levels") == trials
     assert losses(promised("report", report), read(folder / "results.json")) == []
 
@@ -127,7 +123,7 @@ def test_a_finished_sweep_has_nothing_to_resume(copy):
 def test_an_interrupted_sweep_resumes_to_its_end(copy, name):
     folder = copy / name
     before, files = promised("report", read(folder / "results.json")), files_in(folder / "levels")
-    run("sweep", "--resume", folder)
+    assert cli("sweep", "--resume", folder)[0] == 0
     after = read(folder / "results.json")
     assert (before["complete"], after["complete"]) == (False, True)
     assert files.items() <= files_in(folder / "levels").items()

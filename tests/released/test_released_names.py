@@ -10,8 +10,9 @@ from functools import cache
 import httpx
 import pytest
 import typer
-from public_surface import listening, post, rows, run
+from public_surface import listening, post, rows
 from released_tools import RELEASES, keys_of, losses, read
+from sweeping import cli
 
 from replay_service import testing
 from replay_service.cli import app
@@ -112,7 +113,8 @@ def test_commands_options_and_their_variables(surface):
 
 def test_the_values_of_fail_on(surface, stored):
     conditions = ",".join(surface["values"]["--fail-on"])
-    assert json.loads(run("report", stored / "sweep-finished", "--json", "--fail-on", conditions, status=1))["levels"]
+    status, output = cli("report", stored / "sweep-finished", "--json", "--fail-on", conditions)
+    assert status == 1 and json.loads(output)["levels"]
 
 
 def test_routes(surface, service):
@@ -201,9 +203,10 @@ def test_the_keys_of_inspect_report_and_rescore(surface, printed, rescored):
 
 def test_the_keys_of_bench(surface, stored, service):
     options = "--task", "build-1", "--warmups", "0", "--runs", "1", "--inter-turn-gap", "const:0s", "--json"
-    found = json.loads(
-        run("bench", stored / "imported.jsonl", "--url", f"{service.ready['url']}/v1", "--api-key", KEY, *options)
-    )
+    url = f"{service.ready['url']}/v1"
+    status, output = cli("bench", stored / "imported.jsonl", "--url", url, "--api-key", KEY, *options)
+    assert status == 0
+    found = json.loads(output)
     assert gone(surface["json"]["bench"], keys_of(found)) == []
     before = read(stored / "bench.json")
     assert (found["format"], found["as_recorded"]) == (before["format"], before["as_recorded"])
@@ -220,7 +223,8 @@ def test_the_variables_that_a_sweep_gives(tmp_path, monkeypatch, mode):
     options = ["--job"] if mode == "job" else ["--verify", f"'{sys.executable}' names.py verifier"]
     command = sys.executable, "names.py", mode
     recordings = RELEASES[0] / "imported.jsonl"
-    run("sweep", recordings, "--task", "lint-2", "-o", "out", *options, "--", *command, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    cli("sweep", recordings, "--task", "lint-2", "-o", "out", *options, "--", *command)
     for name in [mode] if mode == "job" else [mode, "verifier"]:
         assert gone(expected[name], (tmp_path / name).read_text().split()) == [], name
 

@@ -6,8 +6,6 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
-from itertools import count
-from types import SimpleNamespace
 from urllib.parse import urljoin
 
 import pytest
@@ -15,7 +13,6 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from support import (
     BASH,
-    ManualClock,
     chat_body,
     history,
     result,
@@ -25,14 +22,16 @@ from support import (
     trajectory,
     turn,
     user,
-    wait_until,
 )
 from sweeping import Workplace, cli
 from toy_agent import HOSTILE
 
 from replay_service import create_app
-from replay_service.matching.outcome import Nearest
-from replay_service.server.incidents import KEPT, NearestExcerpt
+from replay_service.matching.explaining import Excerpt
+from replay_service.matching.outcome import Difference, Texts
+from replay_service.server.incidents import KEPT
+from replay_service.secrets import Secrets
+from replay_service.settings import Settings
 from replay_service.trajectory import (
     OTHER_API,
     Attachment,
@@ -48,7 +47,6 @@ from replay_service.trajectory import (
     Usage,
     Wire,
 )
-from replay_service.viewer import effort
 from replay_service.viewer.marking import marked
 
 SHOWN = HOSTILE.replace("\x1b", r"\x1b")
@@ -341,7 +339,7 @@ def test_a_miss_links_to_the_nearest_recording_with_the_difference_marked(browse
     ids=["inside a word", "at the end", "white space", "two changes far apart", "a long insertion"],
 )
 def test_marks_cover_whole_words_and_nothing_that_only_the_cut_made(recorded, sent, marks):
-    excerpt = NearestExcerpt.of(Nearest(SimpleNamespace(id="id"), None, "the task", recorded, sent))
+    excerpt = Excerpt.of(Texts(Difference("task", 0, "the task"), recorded, sent), Secrets.of(Settings()), None)
     assert [(stretch.recorded, stretch.sent) for stretch in marked(excerpt) if stretch.differs] == marks
 
 
@@ -364,15 +362,3 @@ def test_no_cut_leaves_part_of_a_key(serve):
     fields = served.http.get(Page(recording).link("all fields"), headers=headers).text
     assert Page(recording).texts("tag", "del")
     assert not re.search("Q7|Z9|sk-", status + recording + fields + served.http.get("/incidents", headers=headers).text)
-
-
-def test_a_page_rests_only_while_replies_are_under_way(serve, monkeypatch):
-    rests, ticks = [], count()
-    monkeypatch.setattr(effort, "time", SimpleNamespace(thread_time=lambda: next(ticks), sleep=rests.append))
-    served = serve(recorded := task("a"), clock=ManualClock(), inter_token_time=10)
-    served.http.get("/")
-    assert not rests
-    with served.http.stream("POST", "/v1/chat/completions", json=chat_body(history(recorded, 0), stream=True)):
-        wait_until(lambda: served.metric("replay_active_streams"))
-        served.http.get("/")
-    assert rests

@@ -7,11 +7,15 @@ from replay_service import jsontext
 from replay_service.agents.common.values import dig, first_of
 from replay_service.dialects.base import text_of
 
-ANTHROPIC_TYPES = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+_ANTHROPIC_ENDINGS = ("tool_use", "tool_result", "thinking")  # also of `server_tool_use`, `redacted_thinking` and more
 _CALLS = ("tool_use", "tool-call", "tool_call", "toolCall", "function_call", "toolUse", "functionCall")
 _RESULTS = ("tool-result", "toolResult", "function_call_output", "functionResponse")
 _IDS = ("toolCallId", "toolUseId", "tool_call_id", "call_id", "id")
 _ARGUMENTS = ("input", "arguments", "args")
+
+
+def is_anthropics(block: Any) -> bool:
+    return str(dig(block, "type")).endswith(_ANTHROPIC_ENDINGS)
 
 
 def respelled(block: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from replay_service import jsontext
-from replay_service.agents.common.blocks import ANTHROPIC_TYPES, respelled
+from replay_service.agents.common.blocks import is_anthropics, respelled
 from replay_service.agents.common.values import decoded, dig
 from replay_service.dialects import chat, messages, responses
 from replay_service.dialects.base import objects
@@ -78,7 +78,7 @@ def _with_known_blocks(message: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _has_anthropic_blocks(message: Mapping[str, Any]) -> bool:
     content = message.get("content")
-    return isinstance(content, list) and any(dig(block, "type") in ANTHROPIC_TYPES for block in content)
+    return isinstance(content, list) and any(map(is_anthropics, content))
 
 
 def not_understood(turn: Turn, message: Mapping[str, Any]) -> list[str]:

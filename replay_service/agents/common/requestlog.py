@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from replay_service.agents.common.blocks import respelled
 from replay_service.agents.common.chatlog import ChatLog, turn_of, turn_of_response
 from replay_service.dialects import gemini, messages, responses
 from replay_service.identity import identity
@@ -32,9 +33,9 @@ def reply_in(response: Any) -> Turn | None:
     if isinstance(response.get("output"), list):
         return responses.read_reply(response)
     if response.get("type") == "message" or response.get("stop_reason"):
-        turn = messages.read_reply({**response, "content": []})
-        parts = turn_of({"content": response["content"]}).parts
-        return turn and _with_parsed_arguments(replace(turn, parts=parts))
+        content = response["content"] or []
+        blocks = map(respelled, content if isinstance(content, list) else [content])
+        return _with_parsed_arguments(messages.read_reply({**response, "content": list(blocks)}))
     message = response.get("message") or response
     if isinstance(message, dict) and message.get("role") == "assistant":
         return turn_of(message, response.get("finish_reason"), response.get("usage"))
