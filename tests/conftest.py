@@ -1,10 +1,15 @@
 import os
+import sys
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 from log_samples import read, write
 from support import HAS_DIRECT, TRANSPORT, serving, store
+
+# Tests start the command many times. Without bytecode, each start compiles all the libraries that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 # LiteLLM fetches these two when it is imported.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"

@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import json
 import random
+import shutil
 import sys
 import warnings
 
@@ -12,7 +13,6 @@ from support import SHARED, needs_captures, serving
 from upstreams import SSE, Answer, mock_upstream
 
 from replay_service.catalog.load import LoadReport, load
-from replay_service.process.service import running_service
 
 pytestmark = needs_captures
 CAPTURES = SHARED / "captures"
@@ -46,7 +46,7 @@ def test_an_agents_own_log_answers_its_requests(wirecheck, path):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @each("*/*/wire.jsonl")
-def test_a_recording_that_ended_in_a_kill_answers_exactly_in_any_order(wirecheck, path, tmp_path):
+def test_a_recording_that_was_never_closed_answers_exactly_in_any_order(wirecheck, path, tmp_path):
     calls, output = [json.loads(line) for line in path.read_bytes().split(b"\n") if line], tmp_path / "out.jsonl"
 
     def captured(seen):
@@ -57,11 +57,11 @@ def test_a_recording_that_ended_in_a_kill_answers_exactly_in_any_order(wirecheck
 
     with (
         mock_upstream(captured) as upstream,
-        running_service(["record", "--upstream", upstream.url, "-o", output]) as proxy,
+        serving(upstream=upstream.url, output=tmp_path / "open.jsonl") as proxy,
     ):
         for call in calls:
-            assert wirecheck.send(int(proxy.url.rpartition(":")[2]), call)[1] == call["response"]["body"]
-        proxy.process.kill()
+            assert wirecheck.send(proxy.port, call)[1] == call["response"]["body"]
+        shutil.copy(tmp_path / "open.jsonl", output)  # what a kill would leave
     completed = wirecheck.completed_calls(path)
     kept = list(load([output], LoadReport()))
     assert sum(not each.is_error for trajectory in kept for each in trajectory.turns) == len(completed)

@@ -5,7 +5,8 @@ import random
 from pathlib import Path
 
 import pytest
-from public_surface import listening, post, rows, upstream
+from public_surface import post, rows, upstream
+from support import serving
 
 AGENTS = sorted(path.parent for path in Path(__file__).parent.glob("*/wire.jsonl"))
 
@@ -71,8 +72,10 @@ def check(client, calls, arguments):
 
 @each([agent for agent in AGENTS if (agent / "log").exists()])
 def test_an_agents_own_log_answers_its_requests(agent):
-    with listening("serve", agent / "log") as client:
-        check(client, rows(agent / "wire.jsonl"), json.loads if agent.name == "claude-code" else str)  # it logs values
+    with serving(agent / "log") as server:
+        check(
+            server.http, rows(agent / "wire.jsonl"), json.loads if agent.name == "claude-code" else str
+        )  # it logs values
 
 
 @each(AGENTS)
@@ -80,9 +83,9 @@ def test_recorded_traffic_is_served_exactly_in_any_order(agent, tmp_path):
     calls, output = rows(agent / "wire.jsonl"), tmp_path / "recording.jsonl"
     with (
         upstream(call["response"] for call in calls) as url,
-        listening("record", "--upstream", url, "-o", output) as recorder,  # it ends in a kill
+        serving(upstream=url, output=output) as recorder,
     ):
-        assert [post(recorder, call).text for call in calls] == [call["response"]["body"] for call in calls]
-    with listening("serve", output) as client:
-        assert client.ready["trajectories"] == 1
-        check(client, [*reversed(calls), *calls, *random.Random(1).sample(calls, len(calls))], str)
+        assert [post(recorder.http, call).text for call in calls] == [call["response"]["body"] for call in calls]
+    with serving(output) as server:
+        assert server.metric("replay_trajectories") == 1
+        check(server.http, [*reversed(calls), *calls, *random.Random(1).sample(calls, len(calls))], str)

@@ -23,8 +23,9 @@ from replay_service.experiments.bench.prompts import PromptCounter
 from replay_service.experiments.bench.results import is_saturated, times_of
 from replay_service.experiments.bench.runner import Bench, BenchPlan, Capacity, endpoint
 from replay_service.experiments.bench.sessions import sessions_of
-from replay_service.pacing import script
+from replay_service.pacing.cache import Rendering
 from replay_service.pacing.pieces import split_builtin
+from replay_service.pacing.script import Pace
 from replay_service.trajectory import Timing, Usage
 
 TASKS = [task(name) for name in "abc"]
@@ -44,16 +45,17 @@ def bench(played, now=None, **plan):
 
 def test_a_stream_at_20_ms_a_token_is_measured_at_that_pace():
     recorded = turn("one two three", "c")
-    events = render(chat.DIALECT, Reply(recorded, "id", "m"), Form(stream=True), split_builtin).events
-    paced = script.streamed(events, script.Pace(0.3, 0.02), None, "id")
+    rendering = Rendering.of(render(chat.DIALECT, Reply(recorded, "id", "m"), Form(stream=True), split_builtin))
+    paced = Pace(0.3, 0.02).script(rendering, None, "id")
     chunks = [
-        (due, paced.body[start:end]) for due, start, end in zip(paced.due, [0, *paced.ends], paced.ends, strict=False)
+        (due, rendering.body[start:end])
+        for due, start, end in zip(paced.due, [0, *paced.ends], paced.ends, strict=False)
     ]
     sample = Sample(instance="a", turn=0, started=0, request_bytes=1)
     read_stream(chunks, recorded, sample)
     times = times_of([sample])
     assert (times.first_token.p50, times.inter_token.p50, times.inter_token.p99) == (300, 20, 20)
-    assert (times.end_to_end.p50, sample.as_recorded) == (300 + 20 * (paced.tokens - 1), True)
+    assert (times.end_to_end.p50, sample.as_recorded) == (300 + 20 * (rendering.tokens - 1), True)
 
 
 def test_the_command_plays_every_turn_against_our_server(serve, tmp_path):

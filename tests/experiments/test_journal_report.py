@@ -109,7 +109,7 @@ def test_bad_folders_and_files_name_their_cause(tmp_path):
         cli("report", tmp_path, "--html", tmp_path / "calls-0.jsonl")
     with pytest.raises(UserError, match="cannot write"):
         cli("report", tmp_path, "--html", tmp_path / "absent/page.html")
-    (tmp_path / "calls-0.jsonl").write_text('{"format": "replay-service-journal", "version": 3}\n')
+    (tmp_path / "calls-0.jsonl").write_text('{"format": "replay-service-journal", "version": 99}\n')
     with pytest.raises(UserError, match="newer"):
         cli("report", tmp_path)
 

@@ -57,7 +57,11 @@ def test_once_records_and_then_replays_strictly_and_new_adds_only_what_misses(tm
     path = tmp_path / "made" / "a.json"
     options = {"upstream": upstream.url, "redact": r"\w+@example\.org"}
     with replaying(path, record="once", **options) as service:
-        first = talk(service, "Mail ann@example.org", f"{KEY} {TOKEN}"), talk(service, "Roll"), talk(service, "Roll")
+        first = (
+            talk(service, "Mail ann@example.org", f"Use {KEY} or {TOKEN}"),
+            talk(service, "Roll"),
+            talk(service, "Roll"),
+        )
     assert first == (["reply 0", "reply 1"], ["reply 2"], ["reply 3"])
     assert not any(secret in path.read_text() for secret in (KEY, TOKEN, "ann@"))
 
@@ -65,7 +69,7 @@ def test_once_records_and_then_replays_strictly_and_new_adds_only_what_misses(tm
         pytest.raises(AssertionError, match=r"(?s)drifts: 1.*Be brief.*Be rude.*--replay-record all"),
         replaying(path, record="once", **options) as service,
     ):
-        again = talk(service, "Mail bo@example.org", f"{KEY} {TOKEN}".replace(KEY, "[redacted]"))
+        again = talk(service, "Mail bo@example.org", f"Use {KEY} or {TOKEN}".replace(KEY, "[redacted]"))
         rolls = talk(service, "Roll"), talk(service, "Roll")
         refused = talk(service, "Roll", system="Be rude.")
     assert ((again, *rolls), refused, len(upstream.seen)) == (first, ["failed"], 4)

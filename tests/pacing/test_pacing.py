@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from support import ManualClock, chat_body, events_of, task, text_of, trajectory, turn, user, wait_until
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
+from replay_service.dialects.rendering import Rendered
 from replay_service.errors import UserError
-from replay_service.pacing import script
+from replay_service.pacing.cache import Rendering
 from replay_service.pacing.pieces import load_tokenizer, split_at, split_builtin
 from replay_service.pacing.scheduler import BATCH, Playback, Scheduler
 from replay_service.pacing.script import Pace
@@ -22,6 +23,10 @@ from replay_service.trajectory import Timing
 ANY_TEXT = st.text(st.characters() | st.sampled_from(" \n\ud83d\udc00\u2028🛠"))
 TWO_SECONDS = {"time_to_first_token": 2000, "inter_token_time": 2000}
 FOUR = trajectory(user("# Task: a"), turn("one two three four", timing=Timing(None, 2, 8)))
+
+
+def streamed(events, pace):
+    return pace.script(Rendering.of(Rendered(events, streamed=True)), None, "t")
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +61,7 @@ def test_that_holds_for_any_offsets(text, data):
 def test_tokens_that_share_a_character_go_together_and_keep_their_time(bytewise):
     assert bytewise("a🛠b") == [("a", 1), ("🛠", 4), ("b", 1)]
     events = [(piece.encode(), tokens) for piece, tokens in bytewise("a🛠b")]
-    assert list(script.streamed(events, Pace(10, 1), None, "t").due) == [10, 14, 15]
+    assert list(streamed(events, Pace(10, 1)).due) == [10, 14, 15]
 
 
 FRAGMENTS = [" ", "  ", " the", " in the", "end", "A", "_", "\n", "\t", "'s", ".", "1", "é", "🛠", "\xa0", "<|im_end|>"]
@@ -141,7 +146,7 @@ class SteppedClock:
 
 def test_a_late_scheduler_sends_all_that_is_due_in_one_write_and_keeps_later_deadlines():
     clock, writes = SteppedClock(), []
-    playback = Playback(script.streamed([(b"x", 1)] * 5, Pace(0, 1), None, "t"), 0, writes.append, lambda: None)
+    playback = Playback(streamed([(b"x", 1)] * 5, Pace(0, 1)), 0, writes.append, lambda: None)
     Scheduler(clock).play(playback)
     clock.time = 2.5
     clock.timer[1]()
@@ -150,7 +155,7 @@ def test_a_late_scheduler_sends_all_that_is_due_in_one_write_and_keeps_later_dea
 
 def test_one_pass_writes_a_bounded_batch():
     clock, writes = SteppedClock(), []
-    scheduler, one_event = Scheduler(clock), script.streamed([(b"x", 1)], Pace(), None, "t")
+    scheduler, one_event = Scheduler(clock), streamed([(b"x", 1)], Pace())
     for _ in range(BATCH + 1):
         scheduler.play(Playback(one_event, 0, writes.append, lambda: None))
     clock.timer[1]()

@@ -10,6 +10,36 @@ import pytest
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 
 
+# The deliberate breaks since the releases. CHANGELOG.md tells users of each.
+DROPPED = {
+    "[].problems",  # `inspect --json` has `blocking` and `notes`
+    "[].removed",  # `inspect --show`: the fingerprints of redacted text
+}
+MOVED = {  # within a turn's `ask`, by format version 3
+    "seed": "options.seed",
+    "options.stream": "stream",
+    "options.include_usage": "include_usage",
+}
+HASH_PREFIX = "sha256:"  # options are values now, so the hashes that version 2 has for some are marked
+
+
+def with_breaks(trajectories):
+    """What `inspect` printed then, as it must be printed now."""
+    for trajectory in trajectories:
+        for path in DROPPED:
+            trajectory.pop(path.removeprefix("[]."), None)
+        turns = trajectory["turns"] if isinstance(trajectory["turns"], list) else []  # or their count
+        for ask in (turn["ask"] for turn in turns if "ask" in turn):
+            flat = {
+                f"options.{n}": HASH_PREFIX + v if isinstance(v, str) else v for n, v in ask.pop("options", {}).items()
+            }
+            flat |= {name: ask.pop(name) for name in list(ask)}
+            for path, value in flat.items():
+                holder, _, name = MOVED.get(path, path).rpartition(".")
+                (ask.setdefault(holder, {}) if holder else ask)[name] = value
+    return trajectories
+
+
 def held(*patterns):
     """Parameters for a test: each release, with each of its paths that fits a pattern."""
     paths = [(release, path) for release in RELEASES for pattern in patterns for path in sorted(release.glob(pattern))]

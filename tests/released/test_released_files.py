@@ -5,12 +5,13 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
 from public_surface import post, rows, upstream
-from released_tools import held, losses, promised, read
+from released_tools import held, losses, promised, read, with_breaks
 from support import serving
 from sweeping import cli
 
@@ -51,9 +52,9 @@ def files_in(folder):
 @pytest.mark.parametrize("release, name", RECORDINGS)
 def test_a_recording_opens_whole(stored, printed, name):
     expected = read(stored / f"expected/{Path(name).stem}.json")
-    shown = {task: printed("inspect", name, "--show", task) for task in expected["show"]}
-    found = {"inspect": printed("inspect", name), "show": shown}
-    assert losses(expected, found) == []
+    assert losses(with_breaks(expected["inspect"]), printed("inspect", name)) == []
+    for task, shown in expected["show"].items():
+        assert losses(with_breaks(shown), printed("inspect", name, "--show", task)) == []
 
 
 @pytest.mark.parametrize("release, name", RECORDINGS)
@@ -62,6 +63,39 @@ def test_a_recording_is_served_byte_for_byte(stored, name):
     with TestClient(create_app(stored / name, on_repeat=on_repeat(calls))) as client:
         for call in calls:
             check_reply(client, call)
+
+
+@pytest.mark.parametrize("release, name", [each for each in held("recorded.jsonl") if "f244950" in each.id])
+def test_what_version_2_holds_is_compared_and_what_it_lacks_is_not(stored, name):
+    calls = replies_to(stored / name)
+    chat, responses = (
+        next(call for call in calls if call["path"] == f"/v1/{api}") for api in ("chat/completions", "responses")
+    )
+    (tool,), (flat_tool, hosted), (system, prompt) = (
+        chat["body"]["tools"],
+        responses["body"]["tools"],
+        chat["body"]["messages"],
+    )
+
+    def with_tool(**fields):
+        return {"tools": [tool | {"function": tool["function"] | fields}]}
+
+    with TestClient(create_app(stored / name)) as client:
+        for call, change, drift in [
+            (chat, {}, None),
+            (chat, {"temperature": 0.9}, "options"),
+            (chat, {"temperature": None}, "options"),
+            (chat, {"top_p": 0.5}, "options"),
+            (chat, {"tool_choice": "none"}, "options"),
+            (chat, {"seed": 8}, "model"),
+            (chat, with_tool(parameters={"type": "object", "required": ["command"]}), "tools"),
+            (chat, with_tool(strict=True), "tools"),
+            (responses, {}, None),
+            (responses, {"tools": [flat_tool | {"strict": True}, hosted]}, "tools"),
+            (chat, {"messages": [system, prompt | {"name": "ada"}]}, None),  # it kept no other fields of a message
+        ]:
+            headers = post(client, call | {"body": call["body"] | change}).headers
+            assert (headers["x-replay-outcome"], headers.get("x-replay-drift")) == ("hit", drift), change
 
 
 def test_the_recorder_goes_on_in_its_file_and_loses_nothing(copy):
@@ -76,9 +110,10 @@ def test_the_recorder_goes_on_in_its_file_and_loses_nothing(copy):
 
     before = read(copy / "expected/recorded.json")["show"]
     (task,) = {call["task"] for call in later}
-    now = json.loads(cli("inspect", file, "--show", task, "--json")[1])
+    with chdir(copy):
+        now = json.loads(cli("inspect", file.name, "--show", task, "--json")[1])
     added = [trajectory["turns"].pop()["parts"] for trajectory in now]
-    assert losses(before[task], now) == []
+    assert losses(with_breaks(before[task]), now) == []
     assert added == [[{"type": "text", "text": call["text"]}] for call in later]
     calls = replies_to(file)
     with TestClient(create_app(file, on_repeat=on_repeat(calls))) as client:
@@ -93,8 +128,9 @@ def test_the_recorder_goes_on_in_its_file_and_loses_nothing(copy):
 def test_a_users_test_passes_on_the_recording_that_it_made(copy, name):
     files = files_in(copy / "programs/recordings")
     with upstream([]) as url:
-        command = sys.executable, "-m", "pytest", "--replay-record", "none", name
-        done = subprocess.run(command, cwd=copy, env=os.environ | {"UPSTREAM": url}, capture_output=True, timeout=120)
+        environment = os.environ | {"UPSTREAM": url, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the others load slowly
+        command = sys.executable, "-m", "pytest", "-p", "replay_service.pytest_plugin", "--replay-record", "none", name
+        done = subprocess.run(command, cwd=copy, env=environment, capture_output=True, timeout=120)
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
     assert files_in(copy / "programs/recordings") == files
 

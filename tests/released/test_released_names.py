@@ -11,7 +11,7 @@ import httpx
 import pytest
 import typer
 from public_surface import listening, post, rows
-from released_tools import RELEASES, keys_of, losses, read
+from released_tools import DROPPED, RELEASES, keys_of, losses, read
 from sweeping import cli
 
 from replay_service import testing
@@ -198,7 +198,7 @@ def test_the_keys_of_inspect_report_and_rescore(surface, printed, rescored):
         "scores": rows(rescored / "scores.jsonl"),
     }
     for name, value in found.items():
-        assert gone(surface["json"][name], keys_of(value)) == [], name
+        assert gone(surface["json"][name], keys_of(value) | DROPPED) == [], name
 
 
 def test_the_keys_of_bench(surface, stored, service):

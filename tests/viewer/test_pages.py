@@ -11,6 +11,7 @@ from urllib.parse import urljoin
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from msgspec.structs import replace
 from support import (
     BASH,
     chat_body,
@@ -319,7 +320,7 @@ def test_a_miss_links_to_the_nearest_recording_with_the_difference_marked(browse
     browser = browse(task("other"), trajectory(user(text.format("red", "rain")), turn("Painted.")))
     assert browser.ask(user(text.format("dark <b>", "snow"))).headers["x-replay-outcome"] == "miss"
     browser.open("./")
-    page = browser.click("nearest recording")
+    page = browser.click("Turn 0: ")
     assert (page.texts("tag", "del"), page.texts("tag", "ins")) == (["red", "rain"], ["dark <b>", "snow"])
     assert "Painted." in page.texts("class", "card turn nearest")[0]
     for _ in range(KEPT):
@@ -347,9 +348,54 @@ def test_a_divergence_opens_at_its_turn(browse):
     browser = browse(recorded := task("a", turns=30))
     browser.ask(*history(recorded, 25)[:-1], result("call_a_24", "returncode: 1\nok"))
     browser.open("./")
-    page = browser.click("nearest recording")
+    page = browser.click("Turn 24: the result of bash")
     assert (page.texts("tag", "del"), page.texts("tag", "ins")) == (["0"], ["1"])
     assert page.texts("tag", "h3")[2:4] == ["Turn 24", "Turn 25"]
+
+
+def test_each_difference_is_shown_at_its_own_turn(serve, load):
+    schema = {"type": "object", "properties": {"command": {"type": "string"}}}
+    turns = task("a", turns=30).turns
+    recorded = Trajectory((replace(turns[0], tools=(BASH | {"parameters": schema},)), *turns[1:]), model="m")
+    served, outputs = serve(recorded), {}
+
+    def ask(number, schema, **new_outputs):
+        outputs.update(new_outputs)
+        messages = [
+            result(m.call_id, f"returncode: 0\n{outputs[m.call_id]}") if m.call_id in outputs else m
+            for m in history(recorded, number)
+        ]
+        tools = [{"type": "function", "function": BASH | {"parameters": schema}}]
+        assert served.chat(messages, model="another", tools=tools).headers["x-replay-outcome"] == "hit"
+
+    def opened(address):
+        return load(f"{served.url}/{address}", served.http.get(f"/{address}").text)
+
+    ask(2, schema, call_a_1="first change")
+    ask(3, schema)  # nothing new
+    ask(25, schema, call_a_24="second change")
+    ask(26, schema | {"properties": {"command": {"type": "array"}}})
+    status = opened("")
+    links = [e["text"] for e in status.elements if "incident=" in e.get("href", "")]
+    assert links == [
+        "Turn 26: the parameters of the tool bash",
+        "Turn 24: the result of bash",
+        "Turn 2: the model",
+        "Turn 1: the result of bash",
+    ]
+    schemas, second, model, first = status.texts("tag", "pre")
+    assert re.search(r'(?s)recorded: .*"string".*request: .*"array"', schemas)
+    assert ("second change" in second, "'another'" in model, "first change" in first) == (True,) * 3
+
+    for link, number, marks in [
+        (links[0], 26, [("string", "array")]),
+        (links[1], 24, [("ok", "second change")]),
+        (links[3], 1, [("m", "another"), ("ok", "first change")]),
+    ]:
+        page = opened(status.link(link))
+        assert list(zip(page.texts("tag", "del"), page.texts("tag", "ins"), strict=True)) == marks
+        card = next(e for e in page.elements if e.get("class", "").startswith("card turn"))
+        assert (card["id"], card["class"]) == (f"index-{number}", "card turn nearest")
 
 
 def test_no_cut_leaves_part_of_a_key(serve):
@@ -358,7 +404,7 @@ def test_no_cut_leaves_part_of_a_key(serve):
     headers = {"x-api-key": ours, "x-other-token": callers}
     served.chat([user(f"Use {ours} " * 100 + f"{callers} " * 200)], headers=headers)
     status = served.http.get("/", headers=headers).text
-    recording = served.http.get(Page(status).link("nearest recording"), headers=headers).text
+    recording = served.http.get(Page(status).link("Turn 0: "), headers=headers).text
     fields = served.http.get(Page(recording).link("all fields"), headers=headers).text
     assert Page(recording).texts("tag", "del")
     assert not re.search("Q7|Z9|sk-", status + recording + fields + served.http.get("/incidents", headers=headers).text)
