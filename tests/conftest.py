@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import ExitStack
@@ -16,6 +17,12 @@ os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = os.environ["LITELLM_LOCAL_ANTHROPIC
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The SDKs have very many objects, which every full collection would visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", params=["direct", "asgi"])

@@ -100,12 +100,13 @@ def test_inspect_reports_each_problem_and_strict_passes_what_will_replay(run, tm
     unnamed = trajectory(user("no id"), turn("x", usage=None, rebuilt=True))
     path = store(tmp_path / "s.jsonl", task("a"), task("b"), task("b"), unnamed)
     rows = json.loads(run("inspect", path, "--json")[1])
-    fields = ("instance_id", "turns", "tool_calls", "completion_tokens", "linear", "problems")
+    fields = ("instance_id", "turns", "tool_calls", "completion_tokens", "linear", "notes")
     assert [tuple(row[field] for field in fields) for row in rows] == [
         ("a", 3, 2, 30, True, []),
         *[("b", 3, 2, 30, True, ["duplicate id"])] * 2,
         (None, 1, 0, None, True, ["missing id", "missing usage", "rebuilt turns"]),
     ]
+    assert not any(row["blocking"] or "problems" in row for row in rows)
     assert run("inspect", path, "--strict")[0] == 0
     twins = store(tmp_path / "t.jsonl", *(trajectory(user("Go."), turn(name), instance_id=name) for name in "ab"))
     assert [row["blocking"] for row in json.loads(run("inspect", twins, "--json")[1])] == [["shared text"]] * 2

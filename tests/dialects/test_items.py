@@ -44,7 +44,7 @@ def test_a_known_history_reads_as_a_new_one(api, more):
         request = PARSERS[api](json.dumps(HISTORIES[api] | more).encode(), CallUrl())
         assert [message.text for message in request.messages] == TEXTS[api]
         assert request.history[:2] == History.of(request.messages)[:2]
-        assert [tool["name"] for tool in request.tools()] == ["g"] * (api == "responses")
+        assert [tool["name"] for tool in request.tools] == ["g"] * (api == "responses")
 
 
 @pytest.mark.parametrize("api", HISTORIES)

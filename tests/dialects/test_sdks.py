@@ -1,5 +1,6 @@
 """The official SDKs, with strict validation, get the recorded turn over each API, streamed and not."""
 
+import asyncio
 import json
 
 import anthropic
@@ -200,6 +201,14 @@ def test_a_miss_is_each_apis_own_error_and_is_not_retried(server, gpt, claude):
     assert server.metric("replay_misses_total", reason="unknown_task") == before + 3
 
 
+@pytest.fixture
+def current_loop():
+    """Without one, LiteLLM makes its own and leaves it open, which fails whichever test collects it."""
+    with asyncio.Runner():
+        yield
+
+
+@pytest.mark.usefixtures("current_loop")
 @pytest.mark.filterwarnings("ignore")  # LiteLLM's own
 @pytest.mark.parametrize(("model", "suffix"), [("openai/m", "/v1"), ("anthropic/m", ""), ("openai/responses/m", "/v1")])
 def test_litellm_gets_the_same_reply_streamed_and_not(server, model, suffix):

@@ -132,7 +132,7 @@ def test_a_named_file_that_cannot_be_served_says_why(tmp_path, content, message)
 @pytest.mark.parametrize(
     "record",
     [
-        {"format": "replay-service", "version": 3},
+        {"format": "replay-service", "version": 99},
         {"type": "session", "id": "s", "version": 4},
         atif_run(schema_version="ATIF-v2.0"),
         {**mini(chat()), "trajectory_format": "mini-swe-agent-2"},

@@ -101,7 +101,8 @@ def test_a_version_1_file_is_taken_up_with_its_runs(output):
         serving(upstream=upstream.url, output=output) as proxy,
     ):
         proxy.chat(later)
-    assert output.read_text().startswith('{"format":"replay-service","version":2}\n' + line)
+    headers = [f'{{"format":"replay-service","version":{version}}}\n' for version in (1, 3)]
+    assert output.read_text().startswith(line.join(headers))
     assert [len(run.turns) for run in load([output], LoadReport())] == [2]
     with serving(output) as replay:
         assert [text_of(replay.chat(messages)) for messages in (later[:1], later)] == ["old", "new"]

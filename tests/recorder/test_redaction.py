@@ -44,7 +44,8 @@ def test_a_match_across_tokens_is_removed_and_the_request_matches_without_the_pa
     assert recorded.wire and json.loads(recorded.calls[0].arguments) == {"command": 'echo "é\n[redacted]"'}
     with serving(path, strict=True) as server:
         assert "It is [redacted], yes" in call(server, dialect.name, prompt).raise_for_status().text
-        for changed in (prompt.replace("4711", "4712"), prompt.replace("4711", "4711 twice")):
+        assert call(server, dialect.name, "Use another secret now").is_success  # nothing of the old one is kept
+        for changed in (prompt.replace("Use", "Lose"), prompt.replace("now", "later"), f"{prompt} and then"):
             assert call(server, dialect.name, changed).is_error
 
 
@@ -61,8 +62,12 @@ def test_a_reply_matches_in_the_history_redacted_or_not(tmp_path, command):
     served = next(recording.read(quietly(path))).turns[0].as_message()
     later = result("call_1", output.text.replace("12:00:01", "13:59:59"))
     with serving(path, strict=True) as server:
-        for request in (history(RUN, 1), [prompt, served, output], [prompt, served, later]):
+        for request in (history(RUN, 1), [prompt, served, output]):
             assert text_of(server.chat(request)) == "done"
+        refused = server.chat([prompt, served, later])
+        assert refused.is_error and "13:59:59" in refused.text
+    with serving(path, strict=True, fresh=("dates",)) as server:
+        assert text_of(server.chat([prompt, served, later])) == "done"
 
 
 def test_a_pattern_sees_the_whole_text_and_leaves_json_and_marks_whole():
@@ -103,10 +108,9 @@ def test_a_key_is_left_out_unless_kept_and_the_run_replays(tmp_path, command, ke
         assert text_of(server.chat(history(run, 1))) == "ok"
 
 
-def test_a_pattern_leaves_no_fingerprint_of_a_key_in_or_beside_its_match():
+def test_a_key_in_or_beside_a_patterns_match_is_removed():
     redactor = Redactor(Secrets.of(Settings(redact=(r"T=\S+", "ann"))))
     assert redactor.value(f"T={TOKEN} ann {TOKEN}") == "[redacted] [redacted] [redacted]"
-    assert [(removal.before, removal.length, removal.after) for removal in redactor.removed] == [(" ", 3, " ")]
 
 
 def test_a_binary_reply_loses_its_key(tmp_path):

@@ -30,8 +30,8 @@ from toy_agent import HOSTILE
 from replay_service import create_app
 from replay_service.matching.explaining import Excerpt
 from replay_service.matching.outcome import Difference, Texts
-from replay_service.server.incidents import KEPT
 from replay_service.secrets import Secrets
+from replay_service.server.incidents import KEPT
 from replay_service.settings import Settings
 from replay_service.trajectory import (
     OTHER_API,
