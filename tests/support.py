@@ -137,6 +137,7 @@ class Served:
 
 
 TRANSPORT = {"direct": True}  # see the `transport` fixture
+on_one_transport = pytest.mark.parametrize("transport", ["direct"], indirect=True)  # for a slow test of other things
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from replay_service.cli.printing import printable
 
 if TYPE_CHECKING:
-    from replay_service.experiments.calls import Incident
+    from replay_service.experiments.calls import TrialIncident
     from replay_service.experiments.compare.comparison import SideBySide
     from replay_service.experiments.report.figures import Report, TrialReport
 
@@ -127,7 +127,7 @@ def _changed(name: str, trial: "TrialReport") -> list[str]:
     return [title, *_evidence(trial.evidence, [trial.first_change, trial.cause_change], trial.directory or trial.log)]
 
 
-def _evidence(line: str | None, changes: Sequence["Incident | None"], folder: str | None) -> Iterator[str]:
+def _evidence(line: str | None, changes: Sequence["TrialIncident | None"], folder: str | None) -> Iterator[str]:
     if line:
         yield f"  evidence: {line}"
     for change in filter(None, changes):

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl, quote, urlencode
 
 from replay_service import jsontext
 from replay_service.dialects.base import Request, without
 from replay_service.dialects.fields import CARRIAGE
 from replay_service.identity import History
+from replay_service.secrets import REDACTED
 from replay_service.trajectory import OTHER_API, Message
 
 _STORED_OBJECTS = re.compile(r"/(?:responses|conversations)/")
@@ -26,7 +27,7 @@ def needs_recording(method: str, route: str) -> bool:
 def parse(method: str, route: str, query: bytes, headers: Mapping[str, str], body: bytes) -> Request:
     """The whole call as one message, so that it is matched as any other request is."""
     fields = sorted(field for field in parse_qsl(query.decode("latin-1")) if not _NOT_PART_OF_THE_CALL.search(field[0]))
-    line = f"{method} {route}{'?' * bool(fields)}{urlencode(fields)}"
+    line = f"{method} {route}{'?' * bool(fields)}{urlencode(fields).replace(quote(REDACTED), REDACTED)}"
     history = History.of([Message("user", f"{line}\n{_content(headers, body)}")])
     return Request(api=OTHER_API, history=history)
 

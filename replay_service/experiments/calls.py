@@ -8,13 +8,13 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from replay_service import jsontext
-from replay_service.files.journal import JournalCall, ToolResult
+from replay_service.files.journal import JournalCall, JournalResult
 from replay_service.matching.outcome import DivergenceKind, MissReason
 
 _MISS_REASONS, _DIVERGENCE_KINDS = get_args(MissReason), get_args(DivergenceKind)
 
 
-class Incident(Struct):
+class TrialIncident(Struct):
     """A miss, a divergence or a changed output."""
 
     turn: int  # of the request; the command is from the turn before
@@ -53,13 +53,13 @@ def is_answered(call: JournalCall) -> bool:
     return call.completed and not failed and call.outcome != "miss" and call.action not in ("stop", "error")
 
 
-def incident_of(call: JournalCall) -> Incident:
-    incident = Incident(call.turn, call.reason or "", call.cause, not is_main(call))
+def incident_of(call: JournalCall) -> TrialIncident:
+    incident = TrialIncident(call.turn, call.reason or "", call.cause, not is_main(call))
     result = next((result for result in call.results if result.diverged), None)
     return _with_result(incident, result) if result else incident
 
 
-def changes_in(calls: Iterable[JournalCall]) -> Iterator[Incident]:
+def changes_in(calls: Iterable[JournalCall]) -> Iterator[TrialIncident]:
     """Each result whose status or output is not the recorded one."""
     for call in calls:
         for result in call.results:
@@ -67,10 +67,10 @@ def changes_in(calls: Iterable[JournalCall]) -> Iterator[Incident]:
                 reason, cause = (
                     ("tool_status", "its status changed") if result.diverged else ("output", "its output changed")
                 )
-                yield _with_result(Incident(call.turn, reason, cause, not is_main(call)), result)
+                yield _with_result(TrialIncident(call.turn, reason, cause, not is_main(call)), result)
 
 
-def _with_result(incident: Incident, result: ToolResult) -> Incident:
+def _with_result(incident: TrialIncident, result: JournalResult) -> TrialIncident:
     incident.tool, incident.command = result.tool, command_line(result.command)
     incident.recorded_status, incident.observed_status = result.recorded_status, result.observed_status
     incident.recorded, incident.observed = result.recorded, result.observed

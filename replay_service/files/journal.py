@@ -14,7 +14,7 @@ FILE_PATTERN = "calls-*.jsonl"
 HEADER = jsontext.dumps({"format": FORMAT, "version": VERSION}) + b"\n"
 
 
-class ToolResult(Struct, omit_defaults=True):
+class JournalResult(Struct, omit_defaults=True):
     """A result that this call brought back, from a tool call of the turn before."""
 
     tool: str | None  # None where the command sits in the reply's text
@@ -50,7 +50,7 @@ class JournalCall(Struct, kw_only=True):
     ended: float = 0.0
     completed: bool = False  # the whole reply went out
     lag: float = 0.0  # the reply's worst lateness, in seconds
-    results: list[ToolResult] = []
+    results: list[JournalResult] = []
     drift: list[str] = []  # as in X-Replay-Drift
     differences: list[JournalDifference] = []  # all but the tool output that earlier calls brought
 

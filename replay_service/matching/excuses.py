@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from replay_service.agents import ANY_AGENT, NO_AGENT
 from replay_service.agents.profile import Profile
@@ -63,6 +64,18 @@ def with_marks_of(recorded: str, sent: str) -> str:
         done.append(piece)
         position = start + len(piece)
     return REDACTED.join(done) + sent[position:]
+
+
+def with_names_of(recorded: Any, sent: Any) -> Any:
+    """Parsed JSON, in which each name that held a key is the redacted one that `recorded` has for it."""
+    if isinstance(recorded, list) and isinstance(sent, list):
+        return [*map(with_names_of, recorded, sent), *sent[len(recorded) :]]
+    if not (isinstance(recorded, dict) and isinstance(sent, dict)):
+        return sent
+    for old in [name for name in recorded if REDACTED in name and name not in sent]:
+        new = next((name for name in sent if name not in recorded and with_marks_of(old, name) == old), None)
+        sent = {old if name == new else name: value for name, value in sent.items()}
+    return {name: with_names_of(recorded.get(name), value) for name, value in sent.items()}
 
 
 def is_same_when_joined(recorded: Sequence[str], sent: Sequence[str]) -> bool:

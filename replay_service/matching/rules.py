@@ -9,7 +9,10 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from replay_service import jsontext
 from replay_service.agents.profile import Profile
@@ -20,7 +23,7 @@ from replay_service.dialects.fields import PARTS, hashed, kept, kept_tools, spel
 from replay_service.files.migrations import shape_in_version_2
 from replay_service.identity import arguments_of
 from replay_service.matching import status
-from replay_service.matching.excuses import Excuses, is_same_when_joined
+from replay_service.matching.excuses import Excuses, is_same_when_joined, with_names_of
 from replay_service.matching.outcome import PROMPT, REPLY, Kind
 from replay_service.secrets import REDACTED
 from replay_service.trajectory import Message, Tool, ToolCall
@@ -109,6 +112,10 @@ class Rules:
         is_verbatim, start = then == now, sent.text.removesuffix(recorded.text)
         if start != sent.text and recorded.text.startswith(start.replace(recorded.text, "")):
             now[0] = recorded.text  # an API joined what was kept of a cut reply to the whole one
+        for place, (old, new) in enumerate(zip(recorded.calls, sent.calls, strict=False), 1):
+            if REDACTED in old.arguments and not old.freeform and _is_object(old):
+                named = _with_sorted_keys(new.arguments, partial(with_names_of, jsontext.loads(old.arguments)))
+                now[place] = f"{new.name}({arguments_of(replace(new, arguments=named))})"
         if "echo" in self.lacks:
             then[0], now[0] = then[0].strip(), now[0].strip()
             for place, (old, new) in enumerate(zip(recorded.calls, sent.calls, strict=False), 1):
@@ -151,10 +158,9 @@ class Rules:
             yield from self._in_values("model", "the model", context.model, request.model)
         if "tools" not in ignored and "tools" not in self.lacks:
             yield from self._in_tools(recorded_tools, kept_tools(request.tools))
-        for name in (
-            sorted((context.options.keys() | request.options.keys()) - ignored) if "options" not in self.lacks else ()
-        ):
-            then, now = context.options.get(name), request.options.get(name)
+        options = with_names_of(context.options, request.options)
+        for name in sorted((context.options.keys() | options.keys()) - ignored) if "options" not in self.lacks else ():
+            then, now = context.options.get(name), options.get(name)
             means_the_same = self._is_same_api or all(isinstance(value, int | float) for value in (then, now))
             if means_the_same and f"field {name}" not in self.lacks and then != hashed(now):  # version 2 has hashes
                 yield from self._in_values(
@@ -195,7 +201,9 @@ class Rules:
 
     def _in_values(self, kind: Kind, where: str, recorded: Any, sent: Any) -> Iterator[Change]:
         if jsontext.canonical(recorded) != jsontext.canonical(sent):
-            then, now = self._excuses.remaining([self._as_text(recorded)], [self._as_text(sent)])
+            then, now = self._excuses.remaining(
+                [self._as_text(recorded)], [self._as_text(with_names_of(recorded, sent))]
+            )
             if then != now:
                 yield Change(kind, where, "".join(then), "".join(now))
 

@@ -77,9 +77,9 @@ def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secre
     )
 
 
-def _tool_result(result: ToolResult, profile: Profile, changed: list[Texts], secrets: Secrets) -> journal.ToolResult:
+def _tool_result(result: ToolResult, profile: Profile, changed: list[Texts], secrets: Secrets) -> journal.JournalResult:
     then, now = (None if status is None else str(status) for status in (result.recorded_status, result.observed_status))
-    entry = journal.ToolResult(
+    entry = journal.JournalResult(
         secrets.only_keys.removed(result.call.name) if result.call else None, then, now, result.diverged
     )
     entry.command = _excerpt(secrets.removed(command_of(result.call, result.reply_text, profile)), 0)

@@ -228,7 +228,7 @@ class Replayer:
     def _reply(self, request: Request, outcome: Outcome, action: Action) -> Reply:
         """The recorded turn, or one that stops the agent. Some agents merge turns that share an id, so none do."""
         recording, call, turn = outcome.recording, outcome.call, Turn(())
-        model = request.model or (recording and recording.model) or "replay"
+        model = self._secrets.only_keys.removed(request.model or (recording and recording.model) or "replay")
         if action == "continue" and recording and call and outcome.reply:
             return Reply(outcome.reply, f"{recording.id}_{call.index}", model, request.include_usage)
         if action == "end" and recording and (closing_turn := recording.profile.closing_turn):

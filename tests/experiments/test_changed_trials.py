@@ -9,15 +9,15 @@ from toy_agent import HOSTILE
 
 from replay_service.experiments.statistics import wilson_interval
 from replay_service.experiments.sweep_folder import Planned, Sweep, SweepFolder, Trial
-from replay_service.files.journal import JournalCall, ToolResult
+from replay_service.files.journal import JournalCall, JournalResult
 from replay_service.settings import Settings
 
-SAME = ToolResult("bash", "exit 0", "exit 0", command="ls")
+SAME = JournalResult("bash", "exit 0", "exit 0", command="ls")
 
 
 def printed(text, recorded="fine", status=None, command="make"):
     then = status and "exit 0"
-    return ToolResult("bash", then, status, bool(status), command, recorded, text, output_changed=True)
+    return JournalResult("bash", then, status, bool(status), command, recorded, text, output_changed=True)
 
 
 def trial(*results, reward=0.0, wait=0.1, last_call=None, **fields):

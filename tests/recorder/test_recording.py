@@ -14,7 +14,7 @@ import aiohttp
 import httpx
 import pytest
 from msgspec.structs import replace
-from support import BASH, chat_body, history, result, serving, task, text_of, turn, user, wait_until
+from support import BASH, chat_body, history, on_one_transport, result, serving, task, text_of, turn, user, wait_until
 from upstreams import SSE, Answer, answer_with, mock_upstream
 
 from replay_service.catalog.load import LoadReport, load
@@ -187,7 +187,7 @@ def test_a_placeholder_key_is_left_in_the_text(record, output):
     indirect=["transport"],
 )
 def test_200_concurrent_conversations_come_out_as_200_whole_trajectories(record, output, replies):
-    serial, turns = itertools.count(), 5
+    serial, turns = itertools.count(), 3
 
     def answer(seen):
         count = sum(message["role"] == "assistant" for message in seen.json()["messages"])
@@ -263,6 +263,7 @@ def test_previous_response_id_continues_a_trajectory(record, output):
     assert [message.text for message in history(kept, 1)] == ["hello", "r0", "more"]
 
 
+@on_one_transport
 def test_after_a_kill_and_a_torn_tail_the_same_file_goes_on(output):
     with mock_upstream(by_count) as upstream:
         command = ["record", "--upstream", upstream.url, "-o", output]

@@ -108,6 +108,17 @@ def test_a_key_is_left_out_unless_kept_and_the_run_replays(tmp_path, command, ke
         assert text_of(server.chat(history(run, 1))) == "ok"
 
 
+def test_a_key_as_a_name_matches_and_hides_no_change(tmp_path):
+    path, reply = tmp_path / "a.jsonl", answer_with(turn("ok"))
+    fields = {TOKEN: 1, "extra": {TOKEN: 1, "a": 2}}
+    with mock_upstream(lambda seen: reply) as upstream, serving(upstream=upstream.url, output=path) as server:
+        server.chat([user("Go")], **fields)
+    changes = {}, {TOKEN: 2}, {"added": 1}, {"extra": {TOKEN: 2, "a": 2}}, {"extra": {TOKEN: 1, "a": 2, "added": 1}}
+    with serving(path) as server:
+        drifts = [server.chat([user("Go")], **fields | change).headers.get("x-replay-drift") for change in changes]
+    assert drifts == [None, *["options"] * 4]
+
+
 def test_a_key_in_or_beside_a_patterns_match_is_removed():
     redactor = Redactor(Secrets.of(Settings(redact=(r"T=\S+", "ann"))))
     assert redactor.value(f"T={TOKEN} ann {TOKEN}") == "[redacted] [redacted] [redacted]"

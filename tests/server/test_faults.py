@@ -1,7 +1,7 @@
 import httpx
 import openai
 import pytest
-from support import ManualClock, history, result, task, text_of, user, wait_until
+from support import ManualClock, history, on_one_transport, result, task, text_of, user, wait_until
 from upstreams import call
 
 pytestmark = pytest.mark.usefixtures("transport")
@@ -65,6 +65,7 @@ def test_a_stall_holds_the_second_half_back_and_then_ends_the_reply(serve):
     assert server.metric("replay_pacing_lag_seconds_sum") == 0
 
 
+@on_one_transport
 def test_the_seed_fixes_which_requests_fail_and_the_rate_holds(serve):
     def statuses(seed):
         server = serve(A, fault=["429=0.1", "503=0.2"], seed=seed)

@@ -24,7 +24,10 @@ def test_each_call_has_a_line_and_a_differing_result_an_excerpt_without_keys(ser
     hit, diverged, missed = calls_in(tmp_path / "j")
     assert (hit.run, hit.instance, hit.attempt, hit.turn, hit.outcome, hit.completed) == ("r", "a", 0, 1, "hit", True)
     command = task("a").turns[0].calls[0].arguments
-    assert (hit.recorded_turns, hit.results) == (3, [journal.ToolResult("bash", "exit 0", "exit 0", command=command)])
+    assert (hit.recorded_turns, hit.results) == (
+        3,
+        [journal.JournalResult("bash", "exit 0", "exit 0", command=command)],
+    )
     assert hit.started <= hit.ended <= diverged.started
     (tool,) = diverged.results
     assert (diverged.reason, tool.diverged, tool.observed_status, tool.command) == (
@@ -63,6 +66,6 @@ def test_a_full_queue_drops_calls_and_says_so(tmp_path, monkeypatch):
 
 
 def test_a_newer_journal_is_refused(tmp_path):
-    (tmp_path / "calls-x.jsonl").write_text('{"format": "replay-service-journal", "version": 3}\n')
+    (tmp_path / "calls-x.jsonl").write_text('{"format": "replay-service-journal", "version": 99}\n')
     with pytest.raises(UserError, match="newer"):
         calls_in(tmp_path)

@@ -9,7 +9,20 @@ import zlib
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BASH, chat_body, history, result, serving, store, task, text_of, trajectory, turn, user
+from support import (
+    BASH,
+    chat_body,
+    history,
+    on_one_transport,
+    result,
+    serving,
+    store,
+    task,
+    text_of,
+    trajectory,
+    turn,
+    user,
+)
 
 pytestmark = pytest.mark.usefixtures("transport")
 ROUTES = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
@@ -186,6 +199,7 @@ def places(value):
             yield from places(value[key])
 
 
+@on_one_transport
 @settings(max_examples=600)
 @given(st.sampled_from(ROUTES), st.data())
 def test_a_mutated_request_gets_a_turn_or_a_clear_error(server, route, data):

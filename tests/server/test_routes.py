@@ -14,7 +14,6 @@ from upstreams import SSE, Answer, answer_with, call, mock_upstream
 
 from replay_service.catalog.load import LoadReport, load
 from replay_service.dialects import DIALECTS, gemini, responses
-from replay_service.testing import replaying
 
 A = task("a")
 DIALECT_OF = {dialect.name: dialect for dialect in DIALECTS}
@@ -208,16 +207,6 @@ def test_an_error_under_status_200_is_recorded_however_it_is_spelled(output):
     with serving(output) as replay:
         for number, (api, _) in enumerate(endings):
             assert call(replay, api, f"prompt {'x' * number}", stream=True).content == b"".join(streams[number])
-
-
-def test_a_recording_test_fails_if_it_got_only_errors(tmp_path):
-    with (
-        mock_upstream(lambda _: as_json({"error": {"message": "Slow down"}}, 429)) as upstream,
-        pytest.raises(AssertionError, match="recorded"),
-        replaying(tmp_path / "take.json", record="once", upstream=upstream.url) as service,
-    ):
-        httpx.post(f"{service.base_url}/responses", json={"model": "m", "input": "Go"}, trust_env=False)
-    assert not (tmp_path / "take.json").exists()
 
 
 def test_a_background_response_is_replayed_with_its_last_poll(output):

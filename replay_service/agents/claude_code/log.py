@@ -16,7 +16,7 @@ from replay_service.files.records import LogFile
 from replay_service.trajectory import Trajectory
 
 
-class Thread:
+class SessionThread:
     """One conversation, in file order. Parallel results fork the parent chain, so a walk from its leaf loses some."""
 
     def __init__(self) -> None:
@@ -72,14 +72,14 @@ def _is_prompt(line: dict[str, Any]) -> bool:
     return not any(block.get("type") == "tool_result" for block in blocks)
 
 
-def _threads(file: LogFile, requests: Requests) -> list[Thread]:
+def _threads(file: LogFile, requests: Requests) -> list[SessionThread]:
     """Early releases write sub-agents into the file of their session."""
-    threads: list[Thread] = []
-    thread_of: dict[Hashable, Thread] = {}
-    newest: dict[Hashable, Thread] = {}
+    threads: list[SessionThread] = []
+    thread_of: dict[Hashable, SessionThread] = {}
+    newest: dict[Hashable, SessionThread] = {}
     seen = set()
     damaged: list[LogLine] = []  # those that may have been a reply or a prompt
-    unplaced: dict[Thread, int] = {}  # for each thread, where in `damaged` those after its last line start
+    unplaced: dict[SessionThread, int] = {}  # for each thread, where in `damaged` those after its last line start
     for line in lines_of(file):
         record = line.record
         if line.damage:
@@ -96,7 +96,7 @@ def _threads(file: LogFile, requests: Requests) -> list[Thread]:
         if lacks_parent:
             thread = newest.get((speaker, record.get("sessionId")))
         if thread is None:
-            threads.append(thread := Thread())
+            threads.append(thread := SessionThread())
         if lacks_parent and damaged:  # sound files also name parents that they do not hold
             thread.lines.append(worst_of(damaged))
         thread_of[speaker, record["uuid"]] = newest[speaker, record.get("sessionId")] = thread

@@ -27,7 +27,8 @@ class _Stream:
 
     def __init__(self, session: str | None) -> None:
         self.session = session
-        self.threads: defaultdict[str | None, log.Thread] = defaultdict(log.Thread)  # by the call that started each
+        # By the call that started each.
+        self.threads: defaultdict[str | None, log.SessionThread] = defaultdict(log.SessionThread)
         self._running: set[str | None] = {None}  # the threads that a damaged line may belong to
         self._seen: set[str] = set()
         self._streaming: dict[str | None, Any] = {}  # by thread, the id of the reply that is coming

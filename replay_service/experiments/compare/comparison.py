@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from replay_service.errors import UserError
-from replay_service.experiments.calls import Incident
+from replay_service.experiments.calls import TrialIncident
 from replay_service.experiments.compare.sides import ComparedRun, Side, Wait, side_of
 from replay_service.experiments.report.causes import Cause
 from replay_service.experiments.statistics import percentile, wilson_interval
@@ -50,7 +50,7 @@ class VerdictDifference(Struct, kw_only=True):
     side: Literal["a", "b"] | None = None  # whose trial the rest describes
     cause: Cause = "unknown"
     evidence: str | None = None
-    change: Incident | None = None
+    change: TrialIncident | None = None
     directory: str | None = None
 
 

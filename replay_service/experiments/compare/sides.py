@@ -10,7 +10,7 @@ from replay_service.agents import profile_of_recording
 from replay_service.agents.common.commands import command_of
 from replay_service.catalog.load import LoadReport
 from replay_service.catalog.store import Catalog
-from replay_service.experiments.calls import Incident, Trace, changes_in, command_line
+from replay_service.experiments.calls import Trace, TrialIncident, changes_in, command_line
 from replay_service.experiments.recordings import Recordings
 from replay_service.experiments.report.causes import Explanation, explain
 from replay_service.experiments.sweep_folder import PASSING_REWARD, Planned, SweepFolder, Trial
@@ -37,7 +37,7 @@ class ComparedRun:
     recorded_reward: float | None = None
     waits: list[Wait]
     explanation: Explanation | None = None  # what would explain a verdict that differs
-    first_change: Incident | None = None
+    first_change: TrialIncident | None = None
     directory: str | None = None
 
 

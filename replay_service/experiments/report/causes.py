@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from replay_service.experiments.calls import Incident, changes_in, incident_of, is_divergence, is_main, is_miss
+from replay_service.experiments.calls import TrialIncident, changes_in, incident_of, is_divergence, is_main, is_miss
 from replay_service.experiments.sweep_folder import Planned, Trial
 from replay_service.files.journal import JournalCall
 
@@ -59,7 +59,7 @@ _LONGEST_QUOTE = 300
 class Explanation(Struct, kw_only=True):
     cause: Cause
     evidence: str | None = None  # the line that shows it
-    incident: Incident | None = None  # the command whose result holds that line
+    incident: TrialIncident | None = None  # the command whose result holds that line
 
 
 def explain(trial: Trial, planned: Planned, calls: Sequence[JournalCall], stopped_short: bool) -> Explanation:

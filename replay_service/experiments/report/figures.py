@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from replay_service.errors import UserError
 from replay_service.experiments.calls import (
-    Incident,
     Span,
     Trace,
+    TrialIncident,
     changes_in,
     incident_of,
     is_answered,
@@ -58,8 +58,8 @@ class TrialReport(Struct, kw_only=True):
     changed: bool | None = None  # None: there is no verdict to compare, recorded or replayed
     cause: Cause | None = None  # of the change
     evidence: str | None = None  # the line that shows the cause
-    first_change: Incident | None = None  # the first command whose status or output differed
-    cause_change: Incident | None = None  # the command that shows the cause, if it is a later one
+    first_change: TrialIncident | None = None  # the first command whose status or output differed
+    cause_change: TrialIncident | None = None  # the command that shows the cause, if it is a later one
     directory: str | None = None
     log: str | None = None
     calls: int
@@ -68,8 +68,8 @@ class TrialReport(Struct, kw_only=True):
     stopped_short: bool
     misses: int
     divergences: int
-    first_miss: Incident | None
-    first_divergence: Incident | None
+    first_miss: TrialIncident | None
+    first_divergence: TrialIncident | None
     seconds: float
     timeline: list[Span]
 

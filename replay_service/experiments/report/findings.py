@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from replay_service.experiments.calls import Incident
+from replay_service.experiments.calls import TrialIncident
 from replay_service.experiments.report.causes import IN_WORDS, Cause
 from replay_service.experiments.report.figures import Level, Report, TaskReport, TrialReport
 from replay_service.experiments.statistics import is_beyond_chance
@@ -100,7 +100,7 @@ def name_of(trial: TrialReport) -> str:
     return f"{trial.instance} (attempt {trial.attempt})" if trial.attempt else trial.instance
 
 
-def turn_of(incident: Incident) -> str:
+def turn_of(incident: TrialIncident) -> str:
     """A command's result arrives with the request after the one that asked for it."""
     turn = f"turn {incident.turn}{' (side call or sub-agent)' if incident.side else ''}"
     return turn if incident.command is None else f"{turn}, with the result of turn {incident.turn - 1}"
