@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from replay_service import jsontext
+from replay_service.agents import ANY_AGENT
 from replay_service.agents.profile import Profile
 from replay_service.catalog.keys import compiled
 from replay_service.dialects import DIALECTS
@@ -20,7 +22,7 @@ _ID = ValuePattern(
     re.compile(
         r"(?<![\w.-])(?:(?=[a-f]*\d)[0-9a-f]{7,}|[A-Za-z]+[_-](?=[A-Za-z]*\d[A-Za-z]*\d)[A-Za-z0-9]{6,})(?![\w-])"
     ),
-    sign=re.compile(r"\d"),
+    sign=re.compile(r"\d\w\w\w\w\w|[A-Za-z]\d"),
 )
 
 
@@ -107,8 +109,9 @@ def _renewed_wire(turn: Turn, wire: Wire, new_in: Callable[[str, Callable[[str],
     return None
 
 
+@cache
 def _handles_of(agent: Profile) -> list[ValuePattern]:
-    return [_Handle(re.compile(pattern)) for pattern in agent.handles]
+    return [] if agent is ANY_AGENT else [_Handle(re.compile(pattern)) for pattern in agent.handles]
 
 
 def _as_words(values: Iterable[str]) -> re.Pattern[str]:

@@ -9,7 +9,9 @@ from replay_service.dialects.base import Piece, Split
 
 # A word runs up to a letter that is followed by white space, or by ASCII punctuation other than an apostrophe.
 # The usual byte-level tokenizers let no token cross that place.
-_WORD = re.compile(r"(?:[^A-Za-z]*+[A-Za-z]++)+?(?=[\t\n -&(-/:-@\[-`{-~])|.+", re.DOTALL)
+_END = r"(?=[\t\n -&(-/:-@\[-`{-~])"
+# The first branch is the usual case of the second, and quicker.
+_WORD = re.compile(rf"[^A-Za-z]*+[A-Za-z]++{_END}|(?:[^A-Za-z]*+[A-Za-z]++)+?{_END}|.+", re.DOTALL)
 _FIRST = "a "  # no word starts like this, since a word ends before that space
 _MOST_WORDS = 30_000
 _LONGEST_WORD = 40
