@@ -123,7 +123,7 @@ def _readable_lines(file: LogFile) -> Iterator[Line]:
     """Sessions and scopes get a suffix, to tell them from those with the same number in another file."""
     records = list(file.records())
     suffix = f"@{jsontext.short_hash(records)}"
-    file.line = file.raw = None
+    file.line = None
     for number, record in enumerate(records):
         try:
             records[number] = readable.joined(record)

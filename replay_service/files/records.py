@@ -43,7 +43,6 @@ class LogFile:
     def __init__(self, path: Path, warn: Callable[[str], None], one_record_a_line: bool = False) -> None:
         self.path = path
         self.line: int | None = None  # of the record last handed out
-        self.raw: bytes | None = None  # that record's text, where it is a whole line
         self.one_record_a_line = one_record_a_line  # a line that is not JSON then costs only itself
         self.damaged_lines: list[tuple[int, salvage.Damage]] = []  # those before the record last handed out
         self._warn = warn
@@ -104,7 +103,6 @@ class LogFile:
             lines = self._content(content.lines())
             first = True
             for self.line, line in lines:
-                self.raw = None
                 try:
                     value = jsontext.loads(line) if _ARRAY.match(line) else jsontext.loads_as(line, shape)
                 except msgspec.ValidationError:
@@ -122,7 +120,6 @@ class LogFile:
                     else:
                         raise self.error(f"not valid JSON: {_cause(error)}") from None
                 else:
-                    self.raw = None if isinstance(value, list) else line
                     yield value
                 first = False
 

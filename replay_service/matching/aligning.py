@@ -31,7 +31,7 @@ def align(
         ours = _without_cut_replies(sent, ours, reply, agent)
         theirs = _without_cut_replies(recorded, theirs, reply, agent)
     cut_replies = len(steps) - len(ours)
-    if 1 < len(ours) <= len(theirs) and _has_new_summary(sent, recorded, keys, is_shorter=len(ours) < len(theirs)):
+    if 1 < len(ours) < len(theirs) and _has_new_summary(sent, recorded, keys):
         return Alignment(
             [(ours[0], theirs[0]), *zip(ours[1:], theirs[1 - len(ours) :], strict=True)], True, cut_replies
         )
@@ -57,7 +57,7 @@ def is_bare(history: History, step: range) -> bool:
 def may_be_compacted(history: History) -> bool:
     """Whether it opens with what may be a summary, or with no user message at all."""
     prompts = history.messages(history.opening(), USER)
-    return not ANY_AGENT.prompts_in(prompts) or any(_may_be_summary(prompt, True) for prompt in prompts)
+    return not ANY_AGENT.prompts_in(prompts) or any(map(_may_be_summary, prompts))
 
 
 def is_start_of(cut: Message, whole: Message) -> bool:
@@ -83,14 +83,13 @@ def _without_cut_replies(
     return [steps[0], *reversed(kept)]
 
 
-def _has_new_summary(sent: History, recorded: History, keys: Keys, is_shorter: bool) -> bool:
-    if sent.identities[: (size := len(sent.opening()))] == recorded.identities[:size]:
-        return False
+def _has_new_summary(sent: History, recorded: History, keys: Keys) -> bool:
+    """A task can speak of a summary too, so the mere word counts only where the recorded opening lacks it."""
     known = {keys.gist(recorded, position).text for position in recorded.with_role(USER)}
-    new = [position for position in sent.opening() if keys.gist(sent, position).text not in known]
-    was_summary = any(_may_be_summary(prompt, is_shorter) for prompt in recorded.messages(recorded.opening(), USER))
-    return (is_shorter or not was_summary) and any(_may_be_summary(m, is_shorter) for m in sent.messages(new, USER))
+    new = sent.messages((position for position in sent.opening() if keys.gist(sent, position).text not in known), USER)
+    is_new_word = not any(map(_may_be_summary, recorded.messages(recorded.opening(), USER)))
+    return any(map(_may_be_summary if is_new_word else ANY_AGENT.tells_of_compaction, new))
 
 
-def _may_be_summary(prompt: Message, by_any_mention: bool) -> bool:
-    return ANY_AGENT.tells_of_compaction(prompt) or (by_any_mention and "summar" in prompt.text.lower())
+def _may_be_summary(prompt: Message) -> bool:
+    return "summar" in prompt.text.lower() or ANY_AGENT.tells_of_compaction(prompt)

@@ -184,6 +184,14 @@ def test_a_compacted_history_goes_on_after_its_last_turn(serve):
     assert server.metric("replay_divergences_total") == 0
 
 
+def test_a_task_that_speaks_of_a_summary_is_no_compaction(serve):
+    steps = [step for n in range(2) for step in (turn("", f"c{n}"), result(f"c{n}"))]
+    run = trajectory(user("# Task: s\nWrite a summary."), *steps, turn("done"))
+    server, (_, *rest) = serve(run), history(run, 2)
+    assert served(server.chat([user("# Task: s\nDelete the summary."), *rest[2:]])) == ("done", "diverged")
+    assert server.chat([user("# Task: s\nIt was compacted."), *rest]).headers["x-replay-drift"] == "task"
+
+
 def test_with_no_task_left_a_last_turn_in_several_recordings_is_ambiguous(serve):
     x, y = (trajectory(user(f"# Task: {n}"), turn("", "c"), result("c"), turn(f"{n} done")) for n in "xy")
     server = serve(x, y)
