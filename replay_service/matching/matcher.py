@@ -13,6 +13,7 @@ from replay_service.matching.dealing import Dealer
 from replay_service.matching.excuses import Excuses
 from replay_service.matching.finding import Finder, narrowed, similarity, with_earlier_history
 from replay_service.matching.fresh import renewed
+from replay_service.matching.ledger import Ledger, is_counted
 from replay_service.matching.nearest import NearestTasks
 from replay_service.matching.outcome import (
     DIVERGENCES,
@@ -42,8 +43,8 @@ _UNRECORDED_SIDE_CALL = "it asks for a title, a summary or a sub-agent's turn th
 
 
 class Matcher:
-    def __init__(self, catalog: Catalog, settings: Settings) -> None:
-        self._catalog, self._may_be_live = catalog, settings.forwards
+    def __init__(self, catalog: Catalog, settings: Settings, ledger: Ledger | None = None) -> None:
+        self._catalog, self._may_be_live, self._ledger = catalog, settings.forwards, ledger
         self._excuses = cache(partial(Excuses, settings))
         self._excuses(ANY_AGENT, ANY_AGENT)  # a bad pattern fails now
         self._verdicts: Memo[Verdict] = Memo(_REMEMBERED_VERDICTS)
@@ -56,7 +57,7 @@ class Matcher:
         finder, contest = Finder(query, self._catalog), _Contest(query, self._catalog, self._compare)
         # Each look-up is wider than the one before, and is needed only if that left room for a better candidate.
         contest.enter(finder.same_request())
-        if contest.best_has(_GRAVEST_FIRST):
+        if contest.best_has(_GRAVEST_FIRST) or (self._ledger and self._ledger.has_played(contest.leaders)):
             contest.enter(finder.same_outline())
         if contest.best_has(DIVERGENCES) or contest.best_is_end:
             contest.enter(finder.after_last_reply())
@@ -84,17 +85,29 @@ class Matcher:
                 outcome = self._outcome(first).missed("side_call", _UNRECORDED_SIDE_CALL)
                 outcome.turn, outcome.call, outcome.results = len(query.replies), None, tuple
                 return outcome
-        equals = _without_cured_errors(equals, keeps_later=dealer is not None)
+        ledger = self._ledger if dealer else None
+        equals = equals if ledger else _without_cured_errors(equals, keeps_later=dealer is not None)
         has_choice = len({found.call.answer for found in equals}) > 1
         if has_choice and len(names := _tasks_among(equals, first)) > 1:
             some = ", ".join(repr(name[:60]) for name in names[:3])
             cause = f"it fits {len(names)} tasks equally well, such as {some}: send X-Replay-Instance"
             return _miss(query, names[0], "ambiguous", cause)
+        if ledger and ledger.is_exact:
+            return self._once_each(contest, equals, ledger)
         chosen = dealer.deal(query, equals) if dealer else equals[-1]
         outcome = self._outcome(contest.comparison(chosen))
         outcome.was_dealt = dealer is not None and len(equals) > 1
         if has_choice and not dealer:
             outcome.differences = [*outcome.differences, Difference("choice", outcome.turn, "which reply is meant")]
+        return outcome
+
+    def _once_each(self, contest: "_Contest", equals: list[Found], ledger: Ledger) -> Outcome:
+        due = ledger.due_among(equals)
+        outcome = self._outcome(contest.comparison(due))
+        if ledger.has_played([due]) and is_counted(due.call, self._catalog):
+            times = "once" if len(equals) == 1 else f"{len(equals)} times"
+            cause = f"the call is made more often than recorded, which was {times}"
+            return outcome.missed("exhausted", "the nearest call was made already" if outcome.differences else cause)
         return outcome
 
     def _outcome(self, comparison: Comparison) -> Outcome:
@@ -114,7 +127,7 @@ class Matcher:
             if comparison.renewals:
                 outcome.reply, outcome.fresh_values = renewed(comparison.reply, comparison.renewals, comparison.agent)
             comparison.check_reply(outcome.reply)
-        differences = [] if "request" in comparison.lacks else comparison.differences
+        differences = [] if "request" in comparison.lacks and not call.is_error else comparison.differences
         outcome.differences = sorted(differences, key=lambda difference: _GRAVEST_FIRST.index(difference.kind))
         if call.kind == "end":
             outcome.turn = replies if outcome.left_recording else call.turn
@@ -202,7 +215,9 @@ class _Contest:
         request = self.query.request
         return narrowed(
             leaders,
-            lambda found: found.call.kind != "side" or "request" not in self._alike(found).lacks,
+            lambda found: (
+                found.call.kind != "side" or bool(found.call.is_error) or "request" not in self._alike(found).lacks
+            ),
             lambda found: found.recording.turns == 0 or not found.recording.parent_session,
             lambda found: self._alike(found).context.api in (None, request.api),
             lambda found: self._alike(found).context.stream == request.stream or not self._alike(found).context.api,

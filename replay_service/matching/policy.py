@@ -9,8 +9,9 @@ from replay_service.settings import Settings
 Action = Literal["continue", "stop", "end", "error", "forward"]
 
 
-def action_for(outcome: Outcome, settings: Settings) -> Action:
-    if is_live(outcome, settings) or (settings.forwards and (outcome.left_recording or outcome.is_error)):
+def action_for(outcome: Outcome, settings: Settings, replays_errors: bool = False) -> Action:
+    asks_again = outcome.is_error and not replays_errors
+    if is_live(outcome, settings) or (settings.forwards and (outcome.left_recording or asks_again)):
         return "forward"  # once a run is live, its turns are in no recording. And an error may be over by now
     if outcome.miss == "side_call" and settings.live_from is not None:
         return "forward"  # the live turns may have called for it

@@ -22,6 +22,7 @@ from replay_service.trajectory import OTHER_API
 
 JSON = (b"content-type", b"application/json")
 NO_RETRY = (b"x-should-retry", b"false")
+BODY_WATCHER = "replay_service.body_watcher"  # in the scope: a function that is shown each call's body
 # Up to this size a body counts as in flight only while it arrives: thousands of such calls may wait for their replies.
 _ORDINARY_BODY_BYTES = 1 << 20
 
@@ -81,6 +82,8 @@ class Exchange:
         body = await read_body(self.headers, self.transport, self._receive, limit, self.share)
         if len(body) <= _ORDINARY_BODY_BYTES:
             self.share.release()
+        if self.is_model_call and (watch := self.scope.get(BODY_WATCHER)):
+            watch(body)
         return body
 
     def observed(self, body: bytes) -> ObservedRequest:

@@ -85,7 +85,10 @@ class Replayer:
         settings = self._settings = service.settings
         self._service, self._catalog, self._clock, self._journal, self._proxy = service, catalog, clock, journal, proxy
         self._metrics, self._secrets = service.metrics, service.secrets
-        self._matcher, self.reporter = Matcher(catalog, settings), Reporter(service.metrics, service.incidents)
+        self._matcher, self.reporter = (
+            Matcher(catalog, settings, service.ledger),
+            Reporter(service.metrics, service.incidents),
+        )
         self._pace, self._player = Pace.of(settings), Player(clock)
         self._renderer = Renderer(service.split, settings.cache_bytes, self._pace.recorded)
         self._faults = Faults(settings.fault_rates, settings.seed) if settings.fault else None
@@ -124,7 +127,7 @@ class Replayer:
 
     async def _plan(self, exchange: Exchange, observed: ObservedRequest) -> _Plan:
         started, dealer = time.time(), self._service.dealer
-        if len(observed.body) > _LARGE_BODY_BYTES:
+        if len(observed.body) > _LARGE_BODY_BYTES and not self._service.ledger:  # which takes one call at a time
             request, outcome = await asyncio.to_thread(self._match, observed, dealer)
         else:
             request, outcome = self._match(observed, dealer)
@@ -157,9 +160,12 @@ class Replayer:
 
     def _decide(self, dialect: Dialect, observed: ObservedRequest, request: Request, outcome: Outcome) -> _Decision:
         _check_that_it_can_be_sent(dialect, request, outcome)
-        action = action_for(outcome, self._settings)
+        ledger = self._service.ledger
+        action = action_for(outcome, self._settings, replays_errors=bool(ledger and ledger.is_exact))
         reply = self._reply(request, outcome, action)
         fault = self._faults.draw(observed.pin.run, reply.id) if self._faults and action == "continue" else None
+        if ledger and outcome.call and action != "forward" and fault in (None, "stall"):
+            ledger.note(outcome.call, was_played=action == "continue")
         return _Decision(observed, request, as_counted(outcome, action, self._settings), action, reply, fault)
 
     async def _account(self, exchange: Exchange, decision: _Decision, started: float) -> tuple[str, JournalCall | None]:

@@ -15,6 +15,7 @@ from replay_service.dialects.base import Split
 from replay_service.errors import UserError
 from replay_service.matching.dealing import Dealer
 from replay_service.matching.explaining import Incident
+from replay_service.matching.ledger import Ledger
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
 from replay_service.recorder.calls import Recorder
@@ -46,6 +47,7 @@ class Service:
     flushes: Flushes
     recorder: Recorder | None
     dealer: Dealer | None
+    ledger: Ledger | None = None  # only in a test
 
     @classmethod
     def load(cls, settings: Settings, cleanup: ExitStack) -> Self:
