@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -217,7 +217,6 @@ def _keys_in_url(url: str) -> Iterator[str]:
     yield from (value for name, value in parse_qsl(url.partition("?")[2]) if _is_credential(name))
 
 
-@lru_cache(maxsize=1024)
 def _is_credential(name: str) -> bool:
     return bool(_CREDENTIAL_FIELD.search(name)) and "idempotency" not in name.lower()
 
@@ -234,7 +233,6 @@ def _keys_in(name: str, value: str) -> Iterator[str]:
             yield password or user
 
 
-@lru_cache(maxsize=1024)
 def _spellings(key: str) -> tuple[str, ...]:
     """As it is, and as a URL has it. None for `dummy` or `not-needed`: removing the word would damage a recording."""
     is_word = len(key) < 16 and not key.startswith("sk-") and not re.search(r"\d\D|\D\d", key)
@@ -243,7 +241,6 @@ def _spellings(key: str) -> tuple[str, ...]:
     return key, quote(key, safe="", errors="replace"), quote(key, errors="replace")
 
 
-@lru_cache(maxsize=64)
 def _any_needs_escapes(keys: frozenset[str]) -> bool:
     return any(re.search(r'[^ -~]|["\\<>]', key) for key in keys)
 

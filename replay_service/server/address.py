@@ -1,7 +1,6 @@
 """What a request's path says: the optional prefixes that pin it, and the route after them."""
 
 import re
-from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -31,13 +30,8 @@ def address_of(scope: Scope) -> Address:
     """From the undecoded path, in which an id's own slashes can be told from the others."""
     mount = scope.get("root_path", "")
     depth = mount.rstrip("/").count("/") if mount and scope["path"].startswith(mount) else 0
-    return _parsed(scope.get("raw_path") or quote(scope["path"]).encode(), depth)
-
-
-@lru_cache(maxsize=4096)
-def _parsed(raw_path: bytes, mount_depth: int) -> Address:
-    path = raw_path.decode("latin-1").partition("?")[0]
-    found = _ADDRESS.fullmatch("/" + "/".join(path.split("/")[mount_depth + 1 :]) if mount_depth else path)
+    path = (scope.get("raw_path") or quote(scope["path"]).encode()).decode("latin-1").partition("?")[0]
+    found = _ADDRESS.fullmatch("/" + "/".join(path.split("/")[depth + 1 :]) if depth else path)
     if found is None:
         return Address()
     run, instance, attempt = (value and unquote(value) for value in found.group(1, 2, 3))

@@ -1,7 +1,6 @@
 """One request: where it is addressed, its body, and plain replies to it."""
 
 import re
-from functools import lru_cache
 from urllib.parse import quote, unquote_to_bytes
 
 from msgspec.structs import replace
@@ -27,7 +26,6 @@ BODY_WATCHER = "replay_service.body_watcher"  # in the scope: a function that is
 _ORDINARY_BODY_BYTES = 1 << 20
 
 
-@lru_cache(maxsize=4096)
 def header_value(text: str) -> bytes:
     """Users' text, percent-encoded where a header could not carry it."""
     return quote(text, safe="!#$&'()*+,/:;=?@[]", errors="backslashreplace").encode()
