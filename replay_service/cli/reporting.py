@@ -22,7 +22,8 @@ FailOn = Annotated[
         "--fail-on",
         metavar="WHAT,...",
         help="Exit with 1 on any of these: changed (a trial's verdict is not the recorded one), miss, divergence, "
-        "drop (accuracy falls as concurrency rises), failure (a trial failed).",
+        "drop (accuracy falls as concurrency rises), failure (a trial failed), "
+        "slower (a phase takes longer than in the recording, or than at the lowest level).",
     ),
 ]
 
@@ -57,17 +58,27 @@ def compare(
     second: Annotated[Path, typer.Argument(metavar="B", help="The sweep or the recordings to compare with A.")],
     as_json: AsJson = False,
     html: AsHtml = None,
+    fail_on: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--fail-on",
+            metavar="WHAT,...",
+            help="Exit with 1 on any of these: changed (a verdict differs), slower (a phase or a command is, in B), "
+            "miss, divergence (B has more).",
+        ),
+    ] = None,
 ) -> None:
-    """Show which verdicts differ between A and B and why, and which commands got slower or faster."""
+    """Show which verdicts differ between A and B and why, and which phases and commands got slower or faster."""
     from replay_service.experiments.compare import comparison, words
 
-    found = comparison.compare(first, second)
+    failing, found = conditions(fail_on, words.CONDITIONS), comparison.compare(first, second)
     if html:
         _write_page(html, words.page(found))
     if as_json:
         sys.stdout.buffer.write(found.encode())
     elif not html:
         print_comparison(found)
+    _exit_for(words.failures(found, failing))
 
 
 def _write_page(path: Path, page: str) -> None:
@@ -134,19 +145,24 @@ def rescore(
     print(f"\nWrote {counted(summary.trials, 'trial')} to {printable(str(folder))}{copied}.")
 
 
-def conditions(texts: list[str] | None) -> list["Condition"]:
+def conditions(texts: list[str] | None, known: Collection[str] = ()) -> list["Condition"]:
     from replay_service.experiments.sweep_folder import Condition
 
+    known = known or get_args(Condition)
     names = [name.strip() for text in texts or [] for name in text.split(",")]
-    if unknown := [name for name in names if name not in get_args(Condition)]:
-        raise UserError(f"--fail-on takes {', '.join(get_args(Condition))}, not {unknown[0]!r}")
+    if unknown := [name for name in names if name not in known]:
+        raise UserError(f"--fail-on takes {', '.join(known)}, not {unknown[0]!r}")
     return cast(list[Condition], names)
 
 
 def exit_on_failures(found: "Report", failing: Collection["Condition"]) -> None:
     from replay_service.experiments.report import findings
 
-    if reasons := findings.failures(found, failing):
+    _exit_for(findings.failures(found, failing))
+
+
+def _exit_for(reasons: list[str]) -> None:
+    if reasons:
         sys.stdout.flush()
         print(f"failed: {printable('; '.join(reasons))}", file=sys.stderr)
         raise typer.Exit(1)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _COMMAND = "replay_service.command"
 _INTERRUPTED = 130
 _HARBOR = "harbor"  # its profile, and its program
+_PACE = ("timing", "time_to_first_token", "inter_token_time")
 _UPSTREAM = ("upstream", "upstream_api_key", "upstream_proxy")
 _TAKEN_BY_RESUME = ("resume", "redact", "pass_env", *_UPSTREAM)  # and what its file names as unsaved
 
@@ -121,7 +122,8 @@ def sweep(
 
     A trial is one run of the agent on one task. COMMAND runs one trial, in this directory and with no shell. Its
     environment points OpenAI's, Anthropic's and Gemini's clients at the replay. REPLAY_INSTANCE_ID names the task,
-    REPLAY_PROMPT_FILE holds its text, and REPLAY_TRIAL_DIR is an empty folder to work in.
+    REPLAY_PROMPT_FILE holds its text, and REPLAY_TRIAL_DIR is an empty folder to work in. Replies come at their
+    recorded pace, unless --timing or a token time is given.
 
     With --job, COMMAND runs each task in REPLAY_TASKS_FILE (one id a line) REPLAY_ATTEMPTS times, REPLAY_CONCURRENCY at
     once. It leaves Harbor's result.json files, or verifiers' log, in REPLAY_JOB_DIR.
@@ -150,6 +152,8 @@ def sweep(
             _check_harbor(job)
             job, command = True, [_HARBOR, *command]
         _check(job, verify, timeout, reachable_host)
+        if not any(map(partial(_is_given, context), _PACE)):  # the timeouts that it keeps were set for that pace
+            options["timing"] = "recorded"
         options["on_end"] = options["on_end"] or "stop"
         options["fresh"] = list(dict.fromkeys(["agent", "uuids", "tmp", *(options["fresh"] or ())]))
         options["on_repeat"] = options["on_repeat"] or ("next" if job else None)
@@ -188,8 +192,12 @@ def sweep(
         print("This sweep is complete: there is nothing to resume.\n")
     print_report(result.report)
     print(f"\nFor timelines and outputs side by side: replay-service report {shown} --html report.html")
-    if not result.was_complete:
-        reporting.exit_on_failures(result.report, planned.fail_on)
+    reporting.exit_on_failures(result.report, planned.fail_on)
+
+
+def _is_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
 
 
 def _resumed(context: typer.Context, folder: "SweepFolder") -> "Sweep":

@@ -28,11 +28,12 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]], text_colu
 def print_report(report: "Report") -> None:
     from replay_service.experiments.report import findings
 
-    if changes := findings.changes_headline(report):
-        print(f"{changes}\n")
-    table = findings.table(report)
-    print_table(list(table[0]), [list(cells.values()) for cells in table])
-    print(f"\n{findings.headline(report)}")
+    if lead := list(filter(None, [*findings.capacity_headline(report), findings.changes_headline(report)])):
+        print(*lead, "", sep="\n")
+    for table in findings.tables(report).values():
+        print_table(list(table[0]), [list(cells.values()) for cells in table])
+        print()
+    print(*filter(None, [findings.headline(report), findings.basis(report)]), sep="\n")
     if len(report.trials) > len(report.tasks) > 0:
         print(f"Tasks: {findings.stability_in_words(report)}.")
         if tasks := findings.unstable_tasks(report):
@@ -60,10 +61,13 @@ def print_comparison(comparison: "SideBySide") -> None:
 
     print(f"{words.headline(comparison)}\n")
     print_table(words.SIDE_COLUMNS, words.side_rows(comparison), text_columns=2)
+    if comparison.phases:
+        print()
+        print_table(words.PHASE_COLUMNS, words.phase_rows(comparison))
     differences = [
         [
             f"{words.name_of(found)}: {words.verdicts_of(found)}. Cause: {words.cause_of(found)}",
-            *_evidence(found.evidence, [found.change], found.directory),
+            *_evidence(words.facts_of(found)[1:], words.steps_of(found), words.labels_of(found)),
         ]
         for found in comparison.differences
     ]
@@ -87,10 +91,11 @@ def print_comparison(comparison: "SideBySide") -> None:
 
 
 def _trial_lists(report: "Report") -> dict[str, list[list[str]]]:
-    from replay_service.experiments.report.findings import name_of, turn_of, verdict_of
+    from replay_service.experiments.report.findings import facts_of, name_of, slowdown_of, turn_of, verdict_of
 
     titles = (
         "Changed",
+        "Steps that newly went wrong, in other trials",
         "First divergences",
         "First changed outputs",
         "First misses",
@@ -108,38 +113,50 @@ def _trial_lists(report: "Report") -> dict[str, list[list[str]]]:
             if incident:
                 command = _cut(incident.command or "")
                 lists[title].append([f"{name}, {turn_of(incident)}: {incident.cause}{command and ': '}{command}"])
-        if trial.first_change and not trial.first_divergence:
-            lists["First changed outputs"].append([name, *_evidence(None, [trial.first_change], None)])
+        if trial.failed_steps:
+            steps = [f"  turn {step.turn - 1}: {step.error_line}" for step in trial.failed_steps]
+            lists["Steps that newly went wrong, in other trials"].append([name, *steps])
+        elif trial.first_change and not trial.first_divergence:
+            lists["First changed outputs"].append([name, *_evidence([], [trial.first_change])])
         log = f"; see {trial.log}" if trial.log else ""
+        facts = list(
+            _evidence([fact for fact in facts_of(trial) if fact[0] != "folder" and fact[1] != trial.error], [])
+        )
         if trial.status == "failed" and trial.changed is None:
-            lists["Failed"].append([f"{name}: {verdict_of(trial)}{log}"])
+            lists["Failed"].append([f"{name}: {verdict_of(trial)}{log}", *facts])
         if trial.error:
-            lists["Errored"].append([f"{name}: {trial.error}{log}"])
+            lists["Errored"].append([f"{name}: {trial.error}{log}", *facts])
         elif trial.stopped_short:
             lists["Stopped short"].append([f"{name}: {trial.turns} of {trial.recorded_turns} turns"])
+    lists["Errored in the recording, and not run"] = [
+        [f"{t.instance or t.source}: {_cut(t.error)}"] for t in report.errored_in_recording
+    ]
+    lists["Slower"] = [[slowdown_of(found)] for found in report.slower or ()]
     return lists
 
 
 def _changed(name: str, trial: "TrialReport") -> list[str]:
-    from replay_service.experiments.report.findings import causes_in_words, change_of
+    from replay_service.experiments.report.findings import causes_in_words, change_of, facts_of, steps_of
 
     title = f"{name}: {change_of(trial)}. Cause: {causes_in_words([trial.cause or 'unknown'])}"
-    return [title, *_evidence(trial.evidence, [trial.first_change, trial.cause_change], trial.directory or trial.log)]
+    return [title, *_evidence(facts_of(trial), steps_of(trial))]
 
 
-def _evidence(line: str | None, changes: Sequence["TrialIncident | None"], folder: str | None) -> Iterator[str]:
-    if line:
-        yield f"  evidence: {line}"
-    for change in filter(None, changes):
+def _evidence(
+    facts: Sequence[tuple[str, str]],
+    changes: Sequence["TrialIncident"],
+    labels: tuple[str, str] = ("recorded", "observed"),
+) -> Iterator[str]:
+    for label, text in facts:
+        yield f"  {label + ':':9} {text}"
+    for change in changes:
         yield f"  command:  {_cut(change.command or '')} (turn {change.turn - 1})"
         outputs = change.recorded or "", change.observed or ""
         start = max(0, len(os.path.commonprefix(outputs)) - _QUOTED_BEFORE)  # noqa: RUF071
         statuses = change.recorded_status, change.observed_status
-        for label, status, output in zip(("recorded", "observed"), statuses, outputs, strict=True):
+        for label, status, output in zip(labels, statuses, outputs, strict=True):
             quote = "…" * bool(start) + _cut(output[start:]) or "(no text)"
             yield f"  {label}: [{status}] {quote}" if status else f"  {label}: {quote}"
-    if folder:
-        yield f"  folder:   {folder}"
 
 
 def _cut(text: str) -> str:

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from replay_service import jsontext
+from replay_service.experiments.statistics import merged
 from replay_service.files.journal import JournalCall, JournalResult
 from replay_service.matching.outcome import DivergenceKind, MissReason
 
@@ -27,6 +28,7 @@ class TrialIncident(Struct):
     observed_status: str | None = None
     recorded: str | None = None
     observed: str | None = None
+    error_line: str | None = None  # of `observed`, if the step newly went wrong
 
 
 class Span(Struct, array_like=True):
@@ -50,7 +52,12 @@ def is_main(call: JournalCall) -> bool:
 def is_answered(call: JournalCall) -> bool:
     """Whether the agent got a reply to go on from."""
     failed = call.outcome == "fault" and not (call.reason == "stall" or is_divergence(call))
-    return call.completed and not failed and call.outcome != "miss" and call.action not in ("stop", "error")
+    return (
+        call.completed
+        and not failed
+        and call.outcome not in ("miss", "provider_error")
+        and call.action not in ("stop", "error")
+    )
 
 
 def incident_of(call: JournalCall) -> TrialIncident:
@@ -93,6 +100,10 @@ class Trace:
 
     calls: list[JournalCall] = field(default_factory=list)
     unsure: set[int] = field(default_factory=set)  # calls that may follow another run's reply, by index
+
+    def model_seconds(self) -> float:
+        """Calls that overlap count once."""
+        return sum(end - start for start, end in merged((call.started, call.ended) for call in self.calls))
 
     def turns_served(self) -> int:
         return max((call.turn + 1 for call in self.calls if is_main(call) and is_answered(call)), default=0)

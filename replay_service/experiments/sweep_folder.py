@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct, field
 
 from replay_service import jsontext
+from replay_service.agents.common.harness import Phase
 from replay_service.errors import UserError
 from replay_service.files.documents import Document
 from replay_service.files.journal import JournalCall
@@ -20,7 +21,7 @@ from replay_service.process.environment import PRIVATE_OPTIONS
 from replay_service.secrets import Secrets
 from replay_service.settings import OPTIONS, Settings, options_of
 
-Condition = Literal["miss", "divergence", "drop", "failure", "changed"]
+Condition = Literal["miss", "divergence", "drop", "failure", "changed", "slower"]
 Status = Literal["passed", "failed", "errored"]
 Saved = TypeVar("Saved", bound=Struct)
 
@@ -41,11 +42,23 @@ class Planned(Struct):
     recorded_reward: float | None = None
     recorded_timeout: bool = False  # the harness stopped the recorded agent too
     source: str | None = None  # the recording's file
+    recorded_rewards: dict[str, float] = {}  # by name
+    recorded_seconds: dict[Phase, float] = {}  # of each phase, without the model's time
+    has_times: bool = False  # the log says how long the model took
+    task_checksum: str | None = None
+
+
+class LeftOut(Struct):
+    """A recorded trial that errored, and is not run."""
+
+    instance: str | None
+    error: str
+    source: str
 
 
 class _SweepHeader(Document):
     FORMAT = "replay-service-sweep"
-    VERSION = 3
+    VERSION = 4
 
 
 class Sweep(_SweepHeader, kw_only=True):
@@ -68,6 +81,7 @@ class Sweep(_SweepHeader, kw_only=True):
     recordings_sha256: str = ""  # of the recordings as they were read
     files_sha256: dict[str, str] = field(default_factory=dict)  # of each file, which no change to a reader alters
     trials: list[Planned] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
 
     def encode(self) -> bytes:
         fields = msgspec.to_builtins(self, enc_hook=str)
@@ -119,7 +133,7 @@ def listening_host(reachable_host: str | None) -> str:
 
 class Trial(Document, kw_only=True):
     FORMAT = "replay-service-trial"
-    VERSION = 2
+    VERSION = 3
 
     concurrency: int
     number: int
@@ -128,12 +142,17 @@ class Trial(Document, kw_only=True):
     run: str
     status: Status
     error: str | None = None
-    earlier_errors: list[str] = field(default_factory=list)  # of the tries that a resume replaced
+    earlier_errors: list[str] = field(default_factory=list)  # of tries from before the sweep's first model call
     exit_code: int | None = None
     verify_exit_code: int | None = None
     reward: float | None = None
-    started: float | None = None  # None where a harness ran it
+    rewards: dict[str, float] = field(default_factory=dict)  # by name
+    started: float | None = None  # None where the harness does not say
     ended: float | None = None
+    phases: dict[Phase, tuple[float, float]] = field(default_factory=dict)  # the start and the end of each
+    failed_phase: Phase | None = None
+    task_checksum: str | None = None
+    remote_sandbox: str | None = None  # its provider
     directory: str | None = None  # this and the log are relative to the sweep's folder
     log: str | None = None
     calls: list[JournalCall] = field(default_factory=list)
@@ -141,6 +160,7 @@ class Trial(Document, kw_only=True):
     paired_by_reward: bool = False  # no log says which recording it replayed, so equal rewards were paired first
     exception: str | None = None  # what the harness says went wrong, even where it went on to a verdict
     timed_out: bool = False  # the harness stopped the agent
+    agent_output: str | None = None  # the end of it, if the agent failed
     verifier_output: str | None = None  # the end of it
     recorded_verifier_output: str | None = None
 
@@ -156,6 +176,28 @@ class Job(Document):
     error: str | None
     uncounted_results: list[str]  # the task names of results that were not asked for
     other_calls: list[JournalCall]  # those that belong to no task of the sweep
+
+
+class HostSample(Struct, array_like=True):
+    """The host from `start` to `end`. All but the times and `own_memory_bytes` are shares, from 0 to 1."""
+
+    start: float
+    end: float
+    cpu: float
+    memory: float
+    disk: float  # the time that the busiest one was busy
+    disk_space: float
+    own_cpu: float  # the sweep's and the service's, of the same whole as `cpu`
+    own_memory_bytes: int
+    cpu_pressure: float | None  # the time in which some process waited for it. Only Linux tells
+    memory_pressure: float | None
+    disk_pressure: float | None
+
+
+class HostSamples(Document):
+    FORMAT = "replay-service-host"
+
+    samples: list[HostSample]
 
 
 class Slot(NamedTuple):
@@ -188,8 +230,23 @@ class SweepFolder:
         folder.mkdir(parents=True, exist_ok=True)
         trial.save(folder / "trial.json")
 
+    def save_rerun(self, planned: Planned, trial: Trial) -> None:
+        """Beside the first run, which it never replaces."""
+        number = len(self.reruns(trial.concurrency, planned)) + 1
+        trial.save(self.trial_folder(trial.concurrency, planned) / f"rerun-{number:04}.json")
+
+    def reruns(self, concurrency: int, planned: Planned) -> list[Trial]:
+        return [Trial.read(path) for path in sorted(self.trial_folder(concurrency, planned).glob("rerun-*.json"))]
+
+    def host_file(self, concurrency: int, run: str) -> Path:
+        return self.path / "levels" / str(concurrency) / f"host-{run}.json"
+
+    def samples(self, concurrency: int) -> list[HostSample]:
+        paths = self.path.glob(f"levels/{concurrency}/host-*.json")
+        return sorted((sample for path in paths for sample in HostSamples.read(path).samples), key=lambda s: s.start)
+
     def trials(self, sweep: Sweep) -> Iterator[Trial]:
-        """Those that have ended, by level and number."""
+        """The first run of those that have ended, by level and number."""
         for concurrency in sorted(sweep.levels):
             for planned in sweep.trials:
                 path = self.trial_folder(concurrency, planned) / "trial.json"

@@ -42,6 +42,7 @@ def start_guarded(
 class Ending:
     exit_code: int | None = None  # negative: the signal that ended it
     error: str | None = None  # why there is no exit code
+    timed_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Launcher:
             async with asyncio.timeout(self.timeout):
                 kind, _, detail = (await _receive(lifeline)).strip().partition(" ")
         except TimeoutError:
-            return Ending(error=f"timed out after {self.timeout:g} s")
+            return Ending(error=f"timed out after {self.timeout:g} s", timed_out=True)
         if kind == "exit":
             return Ending(int(detail))
         return Ending(error=f"{COULD_NOT_START} {program}: {detail}" if kind else "its guardian process was killed")

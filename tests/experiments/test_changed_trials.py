@@ -52,38 +52,77 @@ def report(path):
     return json.loads(cli("report", path, "--json")[1])
 
 
+def screen(text, finished=True, command="make"):
+    """As an agent that reads a terminal gets it, with no status."""
+    start, prompt = f"New Terminal Output:\n\nroot@box:/app# {command}\n", "root@box:/app# \n\n"
+    return JournalResult(None, None, None, False, command, start + prompt, f"{start}{text}\n{prompt * finished}", True)
+
+
+LOCALE = "warning: setlocale: cannot change locale: No such file or directory"
+NO_FILE = {"verifier_output": "cat: out: No such file or directory", "recorded_verifier_output": "done"}
 CAUSES = [
+    ("missing_file", trial(printed("b"), printed("FileNotFoundError: 'a'"))),
     ("disk", trial(printed("cp: No space left on device"), printed("cat: x: No such file or directory"))),
+    ("disk", trial(printed(LOCALE), printed("head: write error: No space left on device"))),
     ("killed", trial(printed("", status="exit 137"))),
     ("network", trial(printed("curl: (28) Failed to connect: Connection timed out"))),
     ("timeout", trial(printed("Command timed out after 30 s"))),
-    ("timeout", trial(SAME, timed_out=True, exception="AgentTimeoutError")),
-    ("timeout", trial(reward=None, error="EnvironmentStartTimeoutError")),
+    ("timeout", trial(SAME, timed_out=True, exception="AgentTimeoutError", **NO_FILE)),
+    ("sandbox_start", trial(reward=None, error="EnvironmentStartTimeoutError", failed_phase="start")),
     ("missing_command", trial(printed("sh: 1: gcc: not found"))),
-    ("missing_file", trial(printed("b"), printed("FileNotFoundError: 'a'"))),
+    ("permission", trial(screen("save: out: Permission denied"), **NO_FILE)),
+    ("limit", trial(printed("OSError: [Errno 24] Too many open files: 'a'", status="exit 1"))),
+    ("command_failed", trial(printed("no", status="exit 2"), printed("cat: x: No such file", status="exit 1"))),
+    ("command_failed", trial(screen("pack: unrecognized option '--level'"), **NO_FILE)),
+    ("slow", trial(screen("", finished=False), **NO_FILE)),
+    ("killed", trial(screen("", finished=False), screen("MemoryError"))),
+    ("changed_output", trial(printed("4 passed"), **NO_FILE)),
+    ("changed_output", trial(printed("pid 7: No such file\nb", recorded="pid 5: No such file\na"))),
     ("miss", trial(SAME, timed_out=True, last_call={"outcome": "miss", "reason": "exhausted"})),
     ("live_model", trial(SAME, last_call={"outcome": "forwarded", "action": "forward"})),
-    ("verifier", trial(SAME, verifier_output="1 failed", recorded_verifier_output="1 passed")),
-    ("network", trial(SAME, verifier_output="Could not resolve host", recorded_verifier_output="1 passed")),
-    ("unknown", trial(printed("4 passed"))),
-    ("unknown", trial(printed("a: No such file\n2", recorded="a: No such file\n1"))),
-    ("unknown", trial(SAME, reward=None, error="RewardFileNotFoundError")),
+    ("verifier", trial(SAME, reward=None, error="VerifierTimeoutError", failed_phase="verify")),
+    ("verifier", trial(SAME, verifier_output="Could not resolve host", recorded_verifier_output="1 passed")),
+    ("unknown", trial(SAME, **NO_FILE)),
+    ("unknown", trial(printed(f"{LOCALE}\nfine"), printed("done in 3.1s", recorded="done in 0.4s"))),
+    ("unknown", trial(SAME, reward=None, error="the harness exited with 0 and left no result")),
 ]
 
 
 def test_each_changed_trial_gets_the_cause_that_its_evidence_shows(tmp_path):
     found = report(swept(tmp_path, {1: [fields for _, fields in CAUSES]}))
     assert [row["cause"] for row in found["trials"]] == [cause for cause, _ in CAUSES]
-    later = found["trials"][7]
+    later, twice = found["trials"][:2]
     assert (later["first_change"]["observed"], later["cause_change"]["turn"]) == ("b", 2)
     assert later["evidence"] == "FileNotFoundError: 'a'"
+    assert [step["error_line"][:4] for step in twice["failed_steps"]] == ["cp: ", "cat:"]
+
+
+def test_a_trial_with_no_recorded_reward_has_not_failed_as_recorded(tmp_path):
+    cli("report", swept(tmp_path / "a", {1: [trial(SAME)]}, recorded_reward=None), "--html", tmp_path / "page.html")
+    assert "Failed as recorded" not in (page := (tmp_path / "page.html").read_text())
+    assert "Failed, with no recorded verdict" in page
+
+
+def test_compare_explains_b_against_a(tmp_path):
+    shared = printed("curl: Could not resolve host", status="exit 6")
+    a = swept(tmp_path / "a", {1: [trial(shared, SAME, reward=1.0)]})
+    b = swept(tmp_path / "b", {1: [trial(shared, printed("Permission denied", status="exit 1"))]})
+    assert report(b)["trials"][0]["cause"] == "network"
+    for first, second, side in (a, b, "b"), (b, a, "a"):
+        status, output = cli("compare", first, second, "--json", "--fail-on=changed")
+        (found,) = json.loads(output)["differences"]
+        assert (status, found["cause"], found["side"], len(found["failed_steps"])) == (1, "permission", side, 1)
+    sweep = SweepFolder(b).sweep()
+    sweep.job, sweep.verify = False, ["./check"]
+    sweep.save(b / "sweep.json")
+    assert "judged differently. The judge of A: a harness's rewards. Of B: `./check`." in cli("compare", a, b)[1]
 
 
 def test_the_report_leads_with_changes_and_fails_on_them(tmp_path):
     good, bad = trial(SAME, reward=1.0), trial(printed(f"Killed {HOSTILE}"))
     swept(tmp_path / "out", {1: [good, good, bad], 2: [good, bad, bad]})
     status, output = cli("report", tmp_path / "out", "--fail-on=changed")
-    assert (status, output.split("\n")[0]) == (
+    assert (status, output.split("\n")[1]) == (
         1,
         "3 of 6 trials changed from their recording. Causes: a kill or no memory (3).",
     )
@@ -136,4 +175,4 @@ def test_compare_finds_verdicts_and_times_that_differ(tmp_path):
 def test_compare_takes_recordings(tmp_path):
     recordings = store(tmp_path / "r.jsonl", task("t0", reward=1.0), task("t1", reward=0.0))
     found = json.loads(cli("compare", swept(tmp_path / "a", {1: [trial(SAME)] * 2}), recordings, "--json")[1])
-    assert [(d["instance"], d["cause"], d["side"]) for d in found["differences"]] == [("t0", "verifier", "a")]
+    assert [(d["instance"], d["cause"], d["side"]) for d in found["differences"]] == [("t0", "unknown", "a")]

@@ -13,9 +13,9 @@ def test_verdicts_come_from_the_harness_and_resume_asks_only_for_what_is_lacking
     assert "c: the harness exited with 0 and left no result" in output
 
     place.plan({})
-    assert "perhaps under less load: 3." in place.resume()[1]
+    assert place.resume()[1].count("reruns:   passed") == 3
     assert place.noted("started")[16:] == [["c", 4], ["c", 4], ["b", 4]]
-    assert counts(place.report())[1][:7] == (4, 6, 8, 0, 0, 0, 2)
+    assert counts(place.report())[1][:7] == (4, 3, 8, 3, 0, 0, 2)
 
 
 def test_a_killed_job_keeps_its_finished_trials(tmp_path):
@@ -40,5 +40,6 @@ def test_attempts_are_dealt_and_a_resume_deals_them_all_again(tmp_path):
     assert [trial["status"] for trial in place.report()["trials"]] == ["errored", "passed"]
     place.plan({})
     place.resume()
-    rows = [(t["attempt"], t["reward"], t["changed"], t["calls"]) for t in place.report()["trials"]]
-    assert rows == [(0, 0, False, 2), (1, 1, False, 4)]
+    first, second = place.report()["trials"]
+    assert (first["status"], [run["reward"] for run in first["reruns"]]) == ("errored", [0])
+    assert (second["reward"], second["changed"], second["calls"], second["reruns"]) == (1, False, 4, [])

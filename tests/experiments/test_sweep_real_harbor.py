@@ -57,6 +57,15 @@ def test_a_deleted_file_is_named_as_the_cause(place):
     assert [task["stability"] for task in report["tasks"]] == ["always changed", "stable"]
 
 
+def test_each_kind_of_breakage_gets_its_cause(place):
+    faults = "broken=sum=hang+north=readonly+south=nostart"
+    _, report = place.sweep("kinds", "--concurrency-sweep=6", "--exclude-task=table", "--", "--ek", faults)
+    causes = {(trial["instance"], trial["cause"]) for trial in report["trials"] if trial["changed"]}
+    assert causes == {("north", "disk"), ("south", "sandbox_start"), ("sum", "slow")}
+    assert report["pace"] == "as recorded"
+    assert all(times["p50_seconds"] > 0 for times in report["levels"][0]["phases"].values())
+
+
 def test_a_sandbox_that_sometimes_fails_is_flaky_and_a_slow_command_is_found(place):
     faults = "--ek", "remove=north", "--ek", "only_every=3", "--ek", "slow=awk"
     _, report = place.sweep(
@@ -82,7 +91,10 @@ def sweep_of_agents(path, agents, *arguments, **config):
         (logs := place.job / f"sum__{number}/agent").mkdir(parents=True)
         log = {"schema_version": "ATIF-v1.6", "session_id": str(number), "agent": {"name": "x"}, "steps": steps}
         (logs / "trajectory.json").write_text(json.dumps(log))
-        box = {"import_path": "listening:Listening", "env": {"GROQ_API_KEY": "${GROQ_API_KEY}"}}
+        box = {
+            "import_path": "listening:Listening",
+            "env": {"GROQ_API_KEY": "${GROQ_API_KEY}", "NO_PROXY": "mirror.internal"},
+        }
         trial = {"task": {"path": str(path / "tasks/sum")}, "agent": agent, "environment": box, **config}
         result = {"task_name": "sum", "verifier_result": {"rewards": {"reward": 1}}, "config": trial}
         (logs.parent / "result.json").write_text(json.dumps(result))
@@ -106,6 +118,8 @@ def test_no_agent_gets_a_real_key_and_none_passes_without_a_call(tmp_path):
     assert any("/attempts/0/" in call["env"].get("LLM_BASE_URL", "") for call in asked)
     assert any("pi --" in call["command"] for call in asked)
     (own,) = [call["env"] for call in asked if call["command"] == "own"]
+    (pi,) = [call["env"] for call in asked if "pi --" in call["command"] and "NO_PROXY" in call["env"]][-1:]
+    assert pi["NO_PROXY"] == "mirror.internal,127.0.0.1"
     assert (own["TOOL_API_KEY"], own["BOX"], own["OPENAI_API_KEY"]) == ("named", "from-the-file", own["REPLAY_API_KEY"])
     assert (done.returncode, "no trial made a model call" in done.stdout) == (1, True)
     assert "No trial changed" not in done.stdout

@@ -84,7 +84,9 @@ def test_ctrl_c_leaves_no_child_and_no_verdict(tmp_path, request):
 
 def test_errored_trials_run_again_and_failed_ones_do_not(tmp_path):
     place = Workplace(tmp_path, *TASKS[:2], plan={"a": "diverge", "b": "hang"})
-    assert place.sweep("--concurrency-sweep=2", "--timeout=1.5", command=["./agent", *AGENT[1:]])[0] == 1
+    assert (
+        place.sweep("--concurrency-sweep=2", "--timeout=1.5", "--fail-on=drop", command=["./agent", *AGENT[1:]])[0] == 1
+    )
     assert [trial["error"] for trial in place.report()["trials"]] == [
         "could not start ./agent: No such file or directory"
     ] * 2
@@ -99,9 +101,12 @@ def test_errored_trials_run_again_and_failed_ones_do_not(tmp_path):
 
     place.plan({})
     _, output = place.resume()
-    assert counts(place.report()) == [(2, 1, 2, 0, 0, 0, 1, 0, 6)]
+    assert counts(place.report())[0][:4] == (2, 0, 2, 1)
+    assert [run["status"] for run in place.report()["trials"][1]["reruns"]] == ["passed"]
     assert sorted(place.noted("started")) == [["a", 2], ["b", 2], ["b", 2]]
-    assert "errored and were run again, perhaps under less load: 2" in output
+    assert "reruns:   passed" in output
+    status, output = place.resume()
+    assert (status, "is complete" in output) == (1, True)
 
     for name in ("sweep.json", "levels/2/0000-a/trial.json"):
         copy = shutil.copytree(place.out, tmp_path / name.replace("/", "-"))

@@ -37,7 +37,7 @@ def test_a_sweep_holds_no_secret_and_its_resume_asks_for_them_again(tmp_path, mo
     options = [f"--redact={NAMED}", verify, f"--ignore={SHAPED}"]
     _, output = place.sweep(*options, "--strict", command=command)
     assert ALL in (tmp_path / "prompts").read_text()
-    assert place.report()["trials"][0]["evidence"] == "No such file: [redacted] [redacted] [redacted]"
+    assert place.report()["trials"][0]["verifier_error"] == "No such file: [redacted] [redacted] [redacted]"
     assert {path.read_text() for path in place.out.rglob("agent.log")} == {" ".join(["[redacted]"] * 4) + "\n"}
 
     place.plan({})
@@ -50,7 +50,8 @@ def test_a_sweep_holds_no_secret_and_its_resume_asks_for_them_again(tmp_path, mo
         with pytest.raises(UserError, match=f"{lacking} was not saved"):
             cli("sweep", "--resume", place.out, *given)
     output += cli("sweep", "--resume", place.out, *options, "--", *command)[1]
-    assert [(trial["status"], trial["misses"]) for trial in place.report()["trials"]] == [("failed", 0)] * 2
+    first, second = place.report()["trials"]
+    assert (first["status"], first["misses"], second["reruns"][0]["status"]) == ("failed", 0, "failed")
 
     (tmp_path / "leaky.py").write_text(f"def score(trial):\n    raise ValueError('{SHAPED} {OURS}')\n")
     monkeypatch.setattr(sys, "path", [*sys.path])

@@ -46,7 +46,8 @@ def test_each_level_counts_its_own_trials(swept):
 
 
 def test_the_table_shows_the_drop_and_names_its_cause(swept):
-    lines = swept.output.splitlines()
+    lines = swept.output.split("\n\n")[1].splitlines()
+    assert "Pace: 20 ms to the first token" in swept.output
     assert lines[0].split()[:5] == ["CONCURRENCY", "ACCURACY", "PASS/TOTAL", "MISSES", "DIVERG"]
     assert [line.split()[:5] for line in lines[1:3]] == [
         ["1", "85.7%", "6/7", "1", "0"],

@@ -109,15 +109,16 @@ def test_the_report_shows_the_drop_and_keeps_markup_as_text(tmp_path, load):
     cli("report", place.out, "--html", path := tmp_path / "report.html")
     page = load(path.as_uri(), path.read_text())
     page.assert_inert()
-    assert page.texts("tag", "h1") == [
-        "Accuracy is 100.0% at concurrency 1 and 50.0% at concurrency 2: too few trials differ to rule out chance."
-    ]
+    drop = "Accuracy is 100.0% at concurrency 1 and 50.0% at concurrency 2: too few trials differ to rule out chance."
+    assert drop in page.texts("class", "lead")
+    assert "hroughput" in page.texts("tag", "h1")[0]
     assert page.texts("class", "command") == ["echo '<hr>' && make"]
     assert page.texts("class", "recorded") == ["returncode: 0\nok"]
     assert page.texts("class", "observed") == [f"returncode: 1\n{SHOWN}"]
     assert page.texts("class", "name") == [HOSTILE_ID, "lazy"] * 2
-    assert page.texts("tag", "circle")[:2] == ["100.0%", "50.0%"]
-    assert len(page.texts("class", "chart")) == 2
+    assert page.texts("tag", "circle")[6:8] == ["100.0%", "50.0%"]
+    assert len(page.texts("class", "chart")) == 4
+    assert len(page.texts("class", "resource")) == 6
     assert "1 of 3, passed" in page.texts("id", "short")[0]
 
 

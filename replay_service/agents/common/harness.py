@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from replay_service.trajectory import Trajectory
 
 _KEPT_CHARACTERS = 2000
+
+Phase = Literal["start", "agent", "verify"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,10 +19,15 @@ class TrialResult:
     instance_id: str
     folder: Path
     reward: float | None
+    rewards: dict[str, float] = field(default_factory=dict)  # by name
     exception: str | None = None  # there may be a reward too
+    failed_phase: Phase | None = None  # in which the exception came
     timed_out: bool = False
     started: float | None = None
     ended: float | None = None
+    phases: dict[Phase, tuple[float, float]] = field(default_factory=dict)  # the start and the end of each
+    task_checksum: str | None = None
+    remote_sandbox: str | None = None  # its provider, if it is known to be on another host
     verifier_output: str | None = None
     logs: Path | None = None  # the folder with the agent's logs
     run: Trajectory | None = None  # where the result holds the log itself

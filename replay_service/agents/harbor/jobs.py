@@ -1,15 +1,26 @@
 """What a Harbor job's folder says about its trials and their logs."""
 
+import math
 from pathlib import Path
 from typing import Any
 
-from replay_service.agents.common.harness import TrialResult, end_of_file
+from replay_service.agents.common.harness import Phase, TrialResult, end_of_file
 from replay_service.agents.common.values import dig, moment_of, number_of, seconds_of
 from replay_service.agents.profile import LoggedTrial
 from replay_service.files.records import LogError, LogFile
 
 _AGENT_TIMEOUT = "AgentTimeoutError"
 _LONGEST_MESSAGE = 600
+_LOCAL_SANDBOXES = ("docker", "podman", "apple-container", "singularity", "sbx", "kata", "smol")
+_PHASE_OF_EXCEPTION: dict[str, Phase] = {
+    "EnvironmentStartTimeoutError": "start",
+    "AgentSetupTimeoutError": "start",
+    _AGENT_TIMEOUT: "agent",
+    "VerifierTimeoutError": "verify",
+    "VerifierOutputParseError": "verify",
+    "RewardFileNotFoundError": "verify",
+    "RewardFileEmptyError": "verify",
+}
 
 
 def results_in(path: Path) -> list[TrialResult]:
@@ -21,20 +32,53 @@ def results_in(path: Path) -> list[TrialResult]:
     kind, message = dig(exception, "exception_type") or exception, str(dig(exception, "exception_message") or "")
     if len(message) > _LONGEST_MESSAGE:  # it may quote a command, and only then say what went wrong
         message = f"{message[: _LONGEST_MESSAGE // 3]}…{message[-_LONGEST_MESSAGE * 2 // 3 :]}"
+    rewards, sandbox = dig(result, "verifier_result", "rewards"), dig(result, "config", "environment")
+    provider = None if dig(sandbox, "import_path") else dig(sandbox, "type")
     return [
         TrialResult(
             id=str(folder),
             instance_id=task,
             folder=folder,
-            reward=_reward(dig(result, "verifier_result", "rewards")),
+            reward=_reward(rewards),
+            rewards=_named(rewards),
             exception=f"{kind}{message and ': '}{message}" if exception else None,
+            failed_phase=_PHASE_OF_EXCEPTION.get(str(kind)) or _phase_at_exception(result),
             timed_out=kind == _AGENT_TIMEOUT,
             started=moment_of(result.get("started_at")),
             ended=moment_of(result.get("finished_at")),
+            phases=_phases(result),
+            task_checksum=str(result.get("task_checksum") or "") or None,
+            remote_sandbox=str(provider) if provider and provider not in _LOCAL_SANDBOXES else None,
             verifier_output=end_of_file(folder / "verifier" / "test-stdout.txt"),
             logs=folder / "agent",
         )
     ]
+
+
+def _span(result: Any, name: str) -> tuple[float | None, float | None]:
+    return moment_of(dig(result, name, "started_at")), moment_of(dig(result, name, "finished_at"))
+
+
+def _phases(result: Any) -> dict[Phase, tuple[float, float]]:
+    """The start is the sandbox's and the agent's set-up, as far as the trial got."""
+    agent = _span(result, "agent_execution")
+    ready = agent[0] or _span(result, "agent_setup")[1] or _span(result, "environment_setup")[1]
+    spans: dict[Phase, tuple[float | None, float | None]] = {
+        "start": (moment_of(result.get("started_at")) or _span(result, "environment_setup")[0], ready),
+        "agent": agent,
+        "verify": _span(result, "verifier"),
+    }
+    return {phase: (start, end) for phase, (start, end) in spans.items() if start and end}
+
+
+def _phase_at_exception(result: Any) -> Phase | None:
+    """The last one that had begun. Harbor goes on to the verifier after some of the agent's errors."""
+    if not result.get("exception_info"):
+        return None
+    moment = moment_of(dig(result, "exception_info", "occurred_at")) or math.inf
+    names: dict[str, Phase] = {"verifier": "verify", "agent_execution": "agent", "environment_setup": "start"}
+    phase = next((phase for name, phase in names.items() if (_span(result, name)[0] or math.inf) < moment), None)
+    return None if phase == "verify" and dig(result, "verifier_result", "rewards") else phase
 
 
 def result_of_log(log: Path) -> TrialResult | None:
@@ -88,7 +132,12 @@ def result_in(trial: Path) -> Any:
         return None  # some other program's
 
 
+def _named(rewards: Any) -> dict[str, float]:
+    named = rewards.items() if isinstance(rewards, dict) else ()
+    return {name: number for name, value in named if (number := number_of(value)) is not None}
+
+
 def _reward(rewards: Any) -> float | None:
-    if not isinstance(rewards, dict):
-        return None
-    return number_of(next(iter(rewards.values())) if len(rewards) == 1 else rewards.get("reward"))
+    """The one called `reward`, or else the lowest: such a trial passes only if it passes in all."""
+    named = _named(rewards)
+    return named.get("reward", min(named.values(), default=None))

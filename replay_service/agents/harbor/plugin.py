@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+import tomllib
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -48,12 +49,15 @@ class PinTrials:
         agent = agents[trial["agent"] if trial["agent"] < len(agents) else 0].model_copy(deep=True)
         if agent.n_concurrent and not agent.concurrency_group:  # agents that differ would each get the whole limit
             agent.concurrency_group = f"agent-{trial['agent']}"
-        user = config.user_agent
+        user = config.user_agent and config.user_agent.model_copy(deep=True)
+        for caller in filter(None, [agent, user]):
+            if caller.name != "terminus-2":  # it calls from Harbor's own process
+                caller.env = {**caller.env, **_proxy_exemption(config, urlsplit(trial["base_url"]).hostname)}
         return config.model_copy(
             update={
                 "trial_name": trial["name"],
                 "agent": self._pointed_here(agent, trial, user and user.bridge.kind),
-                "user_agent": user and self._pointed_here(user.model_copy(deep=True), trial, None),
+                "user_agent": user and self._pointed_here(user, trial, None),
             }
         )
 
@@ -82,6 +86,15 @@ class PinTrials:
             f"replay-service cannot point the agent {agent.name or agent.import_path} at the replay, so it would call "
             f"a real model. {causes[0]}"
         )
+
+
+def _proxy_exemption(config: Any, host: str) -> dict[str, str]:
+    """A proxy in the sandbox cannot reach the replay. The hosts that the job or the task exempts stay exempt."""
+    task_file = config.task.get_local_path() / "task.toml"
+    task = tomllib.loads(task_file.read_text()) if task_file.is_file() else {}
+    variables = {**task.get("environment", {}).get("env", {}), **config.environment.env}
+    exempt = os.path.expandvars(variables.get("no_proxy") or variables.get("NO_PROXY") or "localhost,127.0.0.1")
+    return dict.fromkeys(["no_proxy", "NO_PROXY"], exempt if exempt == "*" else f"{exempt},{host}")
 
 
 def _summarise_as_recorded(turns_by_trial: dict[str, list[int] | None]) -> None:

@@ -1,5 +1,6 @@
 """verifiers: `results.jsonl` of v0, and `traces.jsonl` of v1 with one trace or one episode a line."""
 
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from replay_service.files.records import LogFile
 from replay_service.trajectory import Trajectory, Usage
 
 _TRACE_VERSION = 1
+_LONGEST_ERROR = 600
 
 
 def _read(file: LogFile) -> Iterator[Trajectory | Errored]:
@@ -23,12 +25,16 @@ def _read(file: LogFile) -> Iterator[Trajectory | Errored]:
             traces = objects(row, "traces")
             if not traces:
                 yield _outcome(Trajectory((), _task_id(dig(row, "task", "data"))), _failure(row))
+            # A simulated user or a judge is not trainable. Its calls are served, but it is no trial of its own.
+            agents = [trace for trace in traces if dig(trace, "agent", "trainable") is not False]
+            agents = agents or [trace for trace in traces if trace.get("rewards")] or traces
             for trace in traces:
-                yield from _read_trace(trace, _failure(trace) or _failure(row), file, warn)
+                helped = None if trace in agents else agents[0]
+                yield from _read_trace(trace, _failure(trace) or _failure(row), file, warn, helped)
         elif "nodes" in row:
             yield from _read_trace(row, _failure(row), file, warn)
         else:
-            yield _outcome(_rollout(row, warn), _error_name(row["error"]) if row.get("error") else None)
+            yield _outcome(_rollout(row, warn), _error_text(row["error"]) if row.get("error") else None)
 
 
 def _outcome(trajectory: Trajectory, failure: str | None) -> Trajectory | Errored:
@@ -39,19 +45,25 @@ def _failure(record: dict[str, Any]) -> str | None:
     errors = record.get("errors")
     if record.get("ok", not errors):
         return None
-    return _error_name(errors[-1]) if errors else str(record.get("stop_condition") or "not ok")
+    return _error_text(errors[-1]) if errors else str(record.get("stop_condition") or "not ok")
 
 
-def _error_name(error: Any) -> str:
-    return str(dig(error, "type") or dig(error, "error") or error)[:200]
+def _error_text(error: Any) -> str:
+    """Cut at a word: half a key could not be told for one."""
+    kind, message = dig(error, "type") or dig(error, "error"), dig(error, "message") or dig(error, "error_chain_str")
+    return textwrap.shorten(": ".join(str(part) for part in (kind, message) if part) or str(error), _LONGEST_ERROR)
 
 
 def _read_trace(
-    trace: dict[str, Any], failure: str | None, file: LogFile, warn: Callable[[str], None]
+    trace: dict[str, Any],
+    failure: str | None,
+    file: LogFile,
+    warn: Callable[[str], None],
+    helped: dict[str, Any] | None = None,
 ) -> Iterator[Trajectory | Errored]:
     if trace.get("version", 1) > _TRACE_VERSION:
         raise file.error(f"trace version {trace['version']} is newer than this release reads")
-    task = dig(trace, "task", "data") or trace.get("task")
+    task = dig(helped or trace, "task", "data") or trace.get("task")
     scores = [
         reward["score"] * reward.get("weight", 1) if isinstance(reward, dict) else reward
         for reward in (trace.get("rewards") or {}).values()
@@ -59,6 +71,7 @@ def _read_trace(
     ]
     model = next((call["model"] for call in objects(trace, "calls") if call.get("model")), None)
     session = id_of(trace.get("id"))
+    parent = (id_of(helped.get("id")) or "episode") if helped else None
     for number, log in enumerate(runs_in(trace, warn)):
         trajectory = Trajectory(
             log.turns,
@@ -67,7 +80,7 @@ def _read_trace(
             agent="verifiers",
             reward=number_of(sum(scores)) if scores else None,
             session=f"{session}/{number}" if number else session,
-            parent_session=session if number else None,
+            parent_session=session if number else parent,
             trailing=log.trailing,
             cut_short=bool(trace.get("is_timeout")),
         )

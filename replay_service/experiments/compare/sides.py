@@ -1,5 +1,6 @@
 """One side of a comparison: the runs of a sweep, or recorded ones, in one form."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -8,16 +9,19 @@ from typing import NamedTuple
 
 from replay_service.agents import profile_of_recording
 from replay_service.agents.common.commands import command_of
+from replay_service.agents.common.harness import Phase
 from replay_service.catalog.load import LoadReport
 from replay_service.catalog.store import Catalog
-from replay_service.experiments.calls import Trace, TrialIncident, changes_in, command_line
-from replay_service.experiments.recordings import Recordings
-from replay_service.experiments.report.causes import Explanation, explain
-from replay_service.experiments.sweep_folder import PASSING_REWARD, Planned, SweepFolder, Trial
+from replay_service.experiments.calls import Trace, command_line, is_divergence, is_miss
+from replay_service.experiments.recordings import Recordings, model_seconds, phase_seconds
+from replay_service.experiments.report.figures import pace_of
+from replay_service.experiments.sweep.results import recorded_result
+from replay_service.experiments.sweep_folder import PASSING_REWARD, Planned, Sweep, SweepFolder, Trial
 from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
 
 _LONGEST_COMMAND = 400
+_BY_REWARDS = "a harness's rewards"
 
 
 class Wait(NamedTuple):
@@ -34,10 +38,13 @@ class ComparedRun:
     passed: bool | None  # None: it has no verdict
     reward: float | None
     errored: bool = False
-    recorded_reward: float | None = None
+    rewards: dict[str, float]  # by name
     waits: list[Wait]
-    explanation: Explanation | None = None  # what would explain a verdict that differs
-    first_change: TrialIncident | None = None
+    seconds: dict[Phase, float]  # without the model's time
+    task_checksum: str | None
+    misses: int = 0
+    divergences: int = 0
+    swept: tuple[Trial, Planned] | None = None  # None: it is a recording
     directory: str | None = None
 
 
@@ -45,7 +52,9 @@ class ComparedRun:
 class Side:
     path: Path
     runs: list[ComparedRun]
-    notes: list[str] = field(default_factory=list)
+    conditions: dict[str, str]  # those under which its verdicts were reached
+    recordings_sha256: str | None = None  # of those that a sweep replayed
+    notes: list[str] = field(default_factory=list)  # of what it lacks
 
     @property
     def levels(self) -> set[int]:
@@ -56,14 +65,21 @@ def side_of(path: Path) -> Side:
     folder = SweepFolder(path)
     if folder.settings_file.exists():
         sweep = folder.sweep()
-        side = Side(path, [_swept(trial, sweep.trials[trial.number], path) for trial in folder.trials(sweep)])
+        runs = [_swept(trial, sweep.trials[trial.number], path) for trial in folder.trials(sweep)]
+        side = Side(path, runs, _conditions(sweep), sweep.recordings_sha256)
         if missing := len(sweep.trials) * len(sweep.levels) - len(side.runs):
             side.notes.append(f"{path} is unfinished: {missing} trials are missing.")
         return side
     with Catalog.of(Settings(paths=(path,)), LoadReport()) as catalog:
         recordings = Recordings(catalog)
         keys = [(instance, attempt) for instance, attempts in recordings.attempts.items() for attempt in attempts]
-        return Side(path, [_recorded(recordings.trajectory(*key), *key) for key in keys])
+        return Side(path, [_recorded(recordings.trajectory(*key), *key) for key in keys], {"judge": _BY_REWARDS})
+
+
+def _conditions(sweep: Sweep) -> dict[str, str]:
+    judge = f"`{shlex.join(sweep.verify)}`" if sweep.verify else "the agent's exit status"
+    limit = "none" if sweep.timeout is None else f"{sweep.timeout:g} s"
+    return {"judge": _BY_REWARDS if sweep.job else judge, "pace": pace_of(sweep), "time limit": limit}
 
 
 def _swept(trial: Trial, planned: Planned, sweep: Path) -> ComparedRun:
@@ -73,7 +89,6 @@ def _swept(trial: Trial, planned: Planned, sweep: Path) -> ComparedRun:
         for since, call in trace.sandbox_waits()
         if call.action != "forward"
     ]
-    stopped_short = trace.turns_served() < (planned.recorded_turns or 0)
     return ComparedRun(
         instance=trial.instance,
         attempt=trial.attempt,
@@ -81,22 +96,27 @@ def _swept(trial: Trial, planned: Planned, sweep: Path) -> ComparedRun:
         passed=trial.status == "passed",
         reward=trial.reward,
         errored=trial.status == "errored",
-        recorded_reward=planned.recorded_reward,
+        rewards=trial.rewards,
         waits=waits,
-        explanation=explain(trial, planned, trace.calls, stopped_short),
-        first_change=next(changes_in(trace.calls), None),
+        seconds=phase_seconds(trial.phases, None if trial.calls_shared else trace.model_seconds()),
+        task_checksum=trial.task_checksum,
+        misses=sum(map(is_miss, trial.calls)),
+        divergences=sum(map(is_divergence, trial.calls)),
+        swept=(trial, planned),
         directory=str(sweep / trial.directory) if trial.directory else None,
     )
 
 
 def _recorded(trajectory: Trajectory, instance: str, attempt: int) -> ComparedRun:
-    reward = trajectory.reward
+    reward, result = trajectory.reward, recorded_result(trajectory.source)
     return ComparedRun(
         instance=instance,
         attempt=attempt,
         passed=None if reward is None else reward >= PASSING_REWARD,
         reward=reward,
-        recorded_reward=reward,
+        rewards=result.rewards if result else {},
+        seconds=phase_seconds(result.phases, model_seconds(trajectory)) if result else {},
+        task_checksum=result.task_checksum if result else None,
         waits=list(_recorded_waits(trajectory)),
     )
 

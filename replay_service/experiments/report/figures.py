@@ -1,6 +1,5 @@
 """The figures of a sweep or of a bare journal. The field names are those of `report --json`."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
@@ -8,8 +7,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
+from replay_service.agents.common.harness import Phase
 from replay_service.errors import UserError
 from replay_service.experiments.calls import (
     Span,
@@ -22,16 +23,39 @@ from replay_service.experiments.calls import (
     is_miss,
     traces_in,
 )
-from replay_service.experiments.report.causes import Cause, explain
-from replay_service.experiments.statistics import percentile, wilson_interval
+from replay_service.experiments.recordings import phase_seconds
+from replay_service.experiments.report.capacity import (
+    PHASES,
+    Durations,
+    Host,
+    LevelClock,
+    Load,
+    Throughput,
+    capacity_of,
+    host_of,
+)
+from replay_service.experiments.report.causes import (
+    REWARD_TOLERANCE,
+    Cause,
+    changed_rewards,
+    error_line,
+    explain,
+    is_edited,
+    is_same_reward,
+    steps_in,
+)
+from replay_service.experiments.statistics import percentile, time_change, wilson_interval
 from replay_service.experiments.sweep_folder import (
     NO_MODEL_CALL,
     PASSING_REWARD,
+    HostSample,
+    LeftOut,
     Planned,
     Status,
     Sweep,
     SweepFolder,
     Trial,
+    listening_host,
     owns,
     without_keys,
 )
@@ -41,6 +65,15 @@ from replay_service.secrets import Secrets
 from replay_service.settings import Settings
 
 _NOTABLE_LAG_SECONDS = 0.1
+
+
+class Rerun(Struct):
+    """A later run of an errored trial. It had fewer neighbours, so it counts for no level."""
+
+    status: Status
+    error: str | None
+    reward: float | None
+    directory: str | None
 
 
 class TrialReport(Struct, kw_only=True):
@@ -55,11 +88,18 @@ class TrialReport(Struct, kw_only=True):
     verify_exit_code: int | None = None
     reward: float | None = None
     recorded_reward: float | None = None
+    rewards: dict[str, float] = {}  # by name
+    recorded_rewards: dict[str, float] = {}
+    task_edited: bool = False  # since the recording
     changed: bool | None = None  # None: there is no verdict to compare, recorded or replayed
     cause: Cause | None = None  # of the change
     evidence: str | None = None  # the line that shows the cause
     first_change: TrialIncident | None = None  # the first command whose status or output differed
     cause_change: TrialIncident | None = None  # the command that shows the cause, if it is a later one
+    failed_steps: list[TrialIncident] = []  # every command that newly failed, printed an error or had not finished
+    agent_error: str | None = None  # its last error line
+    verifier_error: str | None = None
+    reruns: list[Rerun] = []
     directory: str | None = None
     log: str | None = None
     calls: int
@@ -72,6 +112,8 @@ class TrialReport(Struct, kw_only=True):
     first_divergence: TrialIncident | None
     seconds: float
     timeline: list[Span]
+    phases: dict[Phase, tuple[float, float]] = {}  # in seconds into the trial
+    offset_seconds: float = 0.0  # of its start, into the level
 
 
 class Level(Struct, kw_only=True):
@@ -99,6 +141,18 @@ class Level(Struct, kw_only=True):
     sandbox_p95_seconds: float | None
     lag_p95_seconds: float | None
     lag_max_seconds: float | None
+    drift: dict[str, int]  # calls, by kind
+    provider_errors: int  # recorded ones, that were served again
+    seconds: float  # in which some trial ran
+    trials_per_minute: float | None  # those that got a verdict
+    phases: dict[Phase, Durations]
+    host: Host
+
+
+class Slowdown(Struct):
+    concurrency: int
+    phase: Phase
+    than: int | None  # the lowest level, or None for the recording
 
 
 class TaskReport(Struct, kw_only=True):
@@ -112,10 +166,16 @@ class TaskReport(Struct, kw_only=True):
 
 class Report(Document, kw_only=True):
     FORMAT = "replay-service-report"
-    VERSION = 2
+    VERSION = 3
 
     source: Literal["sweep", "journal"]
     complete: bool  # no trial is missing or errored, and no journal line is lost
+    pace: str | None = None  # in words. A journal does not say
+    reward_tolerance: float = REWARD_TOLERANCE
+    capacity: Throughput | None = None  # None with one level
+    slower: list[Slowdown] | None = None  # None: there are no times to compare with
+    remote_sandboxes: str | None = None  # where they ran, if not on this host
+    errored_in_recording: list[LeftOut] = field(default_factory=list)
     levels: list[Level]
     stray_calls: int = 0  # they came without a trial's base URL, so they are in no level
     stray_misses: int = 0
@@ -141,7 +201,7 @@ def report_of(path: Path) -> Report:
     for row in tally.rows:
         row.concurrency = tally.concurrency
     notes = ["A journal holds no verdicts. Its concurrency is the most runs that were under way at once.", *warnings]
-    levels = [tally.level(None)]
+    levels = [tally.level(None, [])]
     report = Report(
         source="journal", complete=not warnings, levels=levels, notes=notes + tally.notes(), tasks=[], trials=tally.rows
     )
@@ -150,10 +210,16 @@ def report_of(path: Path) -> Report:
 
 def report_of_sweep(folder: SweepFolder) -> Report:
     sweep = folder.sweep()
-    planned, notes = len(sweep.trials), []
+    planned, notes, remote = len(sweep.trials), [], None
     tallies = {concurrency: _Tally(concurrency) for concurrency in sorted(sweep.levels)}
     for trial in folder.trials(sweep):
-        tallies[trial.concurrency].add_trial(trial, sweep.trials[trial.number], sweep)
+        plan = sweep.trials[trial.number]
+        row = tallies[trial.concurrency].add_trial(trial, plan, sweep)
+        if trial.status == "errored":
+            row.reruns = [
+                Rerun(t.status, t.error, t.reward, t.directory) for t in folder.reruns(trial.concurrency, plan)
+            ]
+        remote = trial.remote_sandbox or remote
     for job in folder.jobs():
         for trace in traces_in(job.other_calls):
             tallies[job.concurrency].add_trace(trace)
@@ -166,7 +232,7 @@ def report_of_sweep(folder: SweepFolder) -> Report:
                 f"At concurrency {job.concurrency}, results that REPLAY_TASKS_FILE and REPLAY_ATTEMPTS did not ask for "
                 f"are not counted: {len(extra)}, such as {extra[0]}."
             )
-    levels = [tally.level(planned) for tally in tallies.values()]
+    levels = [tally.level(planned, folder.samples(tally.concurrency)) for tally in tallies.values()]
     if missing := sum(level.missing for level in levels):
         notes.insert(0, f"Unfinished: {missing} of {planned * len(levels)} trials are missing. --resume runs them.")
     if too_high := [str(concurrency) for concurrency in tallies if concurrency > planned]:
@@ -185,8 +251,23 @@ def report_of_sweep(folder: SweepFolder) -> Report:
             f"with misses: {misses}, divergences: {divergences}."
         )
     rows = [row for tally in tallies.values() for row in tally.rows]
+    if edited := list(dict.fromkeys(row.instance for row in rows if row.task_edited)):
+        notes.append(f"Tasks that were edited since they were recorded: {', '.join(edited)}.")
+    if remote:
+        notes.append(f"The sandboxes ran on {remote}, not on this host: its CPU, memory and disk are not theirs.")
+    elif listening_host(sweep.reachable_host) in ("0.0.0.0", "::"):
+        notes.append(
+            f"Trials reach the service at {sweep.reachable_host}. If the sandboxes are not on this host, "
+            "its CPU, memory and disk are not theirs."
+        )
+    loads = [tallies[level.concurrency].load(level) for level in levels if level.seconds and not level.missing]
     report = Report(
         source="sweep",
+        pace=pace_of(sweep),
+        capacity=capacity_of(loads) if len(levels) > 1 else None,
+        slower=_slowdowns(list(tallies.values()), sweep),
+        remote_sandboxes=remote,
+        errored_in_recording=sweep.left_out,
         complete=not any(level.missing or level.errored for level in levels),
         levels=levels,
         stray_calls=len(strays),
@@ -197,6 +278,43 @@ def report_of_sweep(folder: SweepFolder) -> Report:
         trials=rows,
     )
     return without_keys(report, Secrets.of(sweep.settings))
+
+
+def pace_of(sweep: Sweep) -> str:
+    settings = sweep.settings
+    pace = "at once, with none of the model's time"
+    if settings.time_to_first_token or settings.inter_token_time:
+        pace = f"{settings.time_to_first_token:g} ms to the first token, {settings.inter_token_time:g} ms to each next"
+    if settings.timing == "recorded":
+        without = sum(not trial.has_times for trial in sweep.trials)
+        if without == len(sweep.trials):
+            pace += ", as the logs hold no times"
+        else:
+            pace = "as recorded" + f", but for {without} trials whose logs hold no times: {pace}" * bool(without)
+    return pace + f", at {settings.speed:g} times the speed" * (settings.speed != 1)
+
+
+def _slowdowns(tallies: Sequence["_Tally"], sweep: Sweep) -> list[Slowdown] | None:
+    """Each trial's phases, against its own in the recording and at the lowest level."""
+    baselines: dict[int | None, dict[int, dict[Phase, float]]] = {
+        None: {planned.number: planned.recorded_seconds for planned in sweep.trials},
+        tallies[0].concurrency: tallies[0].own_seconds,
+    }
+    compared = [
+        (Slowdown(tally.concurrency, phase, than), pairs)
+        for tally in tallies
+        for than, before in baselines.items()
+        for phase in PHASES
+        if than != tally.concurrency
+        and (
+            pairs := [
+                (before[n][phase], now[phase])
+                for n, now in tally.own_seconds.items()
+                if phase in now and phase in before.get(n, {})
+            ]
+        )
+    ]
+    return [found for found, pairs in compared if time_change(pairs) > 0] if compared else None
 
 
 def _tasks(rows: Sequence[TrialReport]) -> list[TaskReport]:
@@ -223,15 +341,16 @@ def _tasks(rows: Sequence[TrialReport]) -> list[TaskReport]:
     return tasks
 
 
-def _has_changed(trial: Trial, recorded: float | None, sweep: Sweep) -> bool | None:
+def _has_changed(trial: Trial, planned: Planned, sweep: Sweep) -> bool | None:
     """An agent's exit status is no verdict on the task, and a verifier's says only whether it passed."""
+    recorded = planned.recorded_reward
     if recorded is None or not (sweep.job or sweep.verify):
         return None
     if trial.status == "errored":
         return True
     if trial.reward is None:
         return (trial.status == "passed") != (recorded >= PASSING_REWARD)
-    return not math.isclose(trial.reward, recorded, abs_tol=1e-9)
+    return not is_same_reward(recorded, trial.reward) or bool(changed_rewards(planned.recorded_rewards, trial.rewards))
 
 
 class _Tally:
@@ -239,12 +358,16 @@ class _Tally:
         self.concurrency = concurrency
         self.rows: list[TrialReport] = []
         self.lifetimes: list[tuple[float, float]] = []
+        self.own_seconds: dict[int, dict[Phase, float]] = {}  # of each trial's phases, without the model's time
+        self._starts: list[tuple[TrialReport, float]] = []
+        self._killed = self._provider_errors = 0
+        self._drift: Counter[str] = Counter()
         self._waits: list[float] = []
         self._lags: list[float] = []
         self._doubts: Counter[str] = Counter()
         self._results = self._statuses_checked = self._changed_outputs = 0
 
-    def add_trial(self, trial: Trial, planned: Planned, sweep: Sweep) -> None:
+    def add_trial(self, trial: Trial, planned: Planned, sweep: Sweep) -> TrialReport:
         trace = Trace([] if trial.calls_shared else trial.calls)
         lifetime = None if trial.started is None or trial.ended is None else (trial.started, trial.ended)
         row = self._add_row(
@@ -258,18 +381,37 @@ class _Tally:
         row.number, row.status, row.error, row.reward = trial.number, trial.status, trial.error, trial.reward
         row.exit_code, row.verify_exit_code, row.log = trial.exit_code, trial.verify_exit_code, trial.log
         row.directory, row.recorded_reward = trial.directory, planned.recorded_reward
-        row.changed = _has_changed(trial, planned.recorded_reward, sweep)
-        if row.changed:
-            found = explain(trial, planned, trace.calls, row.stopped_short)
-            row.cause, row.evidence = found.cause, found.evidence
-            row.cause_change = None if found.incident == row.first_change else found.incident
+        row.rewards, row.recorded_rewards = trial.rewards, planned.recorded_rewards
+        row.changed, row.task_edited = _has_changed(trial, planned, sweep), is_edited(trial, planned)
+        row.failed_steps = [step.change for step in steps_in(trace.calls) if step.cause != "changed_output"]
+        if row.changed or (row.changed is None and trial.status != "passed"):
+            found = explain(trial, planned)
+            self._killed += found.cause == "killed"
+            row.agent_error = (trial.exception if trial.failed_phase != "verify" else None) or error_line(
+                trial.agent_output
+            )
+            row.verifier_error = (trial.exception if trial.failed_phase == "verify" else None) or error_line(
+                trial.verifier_output
+            )
+            if row.changed:
+                row.cause, row.evidence = found.cause, found.evidence
+                is_first = found.incident and replace(found.incident, error_line=None) == row.first_change
+                row.cause_change = None if is_first else found.incident
+        began = trial.started or min((start for start, _ in trial.phases.values()), default=0)
+        row.phases = {
+            phase: (round(start - began, 4), round(end - began, 4)) for phase, (start, end) in trial.phases.items()
+        }
+        self.own_seconds[trial.number] = phase_seconds(
+            trial.phases, None if trial.calls_shared else trace.model_seconds()
+        )
         for shared in traces_in(trial.calls if trial.calls_shared else ()):
             self.add_trace(shared)
         self._doubts.update(
             {
-                "trials that errored, and count as not passed (--resume runs them again)": trial.status == "errored",
+                "trials that errored, and count as not passed (--resume runs them again, beside these)": trial.status
+                == "errored",
                 "trials that left no log, and were paired with recordings by reward": trial.paired_by_reward,
-                "trials that errored and were run again, perhaps under less load": bool(trial.earlier_errors),
+                "trials that were started again, as the sweep had made no model call": bool(trial.earlier_errors),
                 "trials that made no model call (does the agent use the base URL and the key?)": (
                     not (trial.calls or trial.calls_shared) and (trial.error or NO_MODEL_CALL).startswith(NO_MODEL_CALL)
                 ),
@@ -278,6 +420,7 @@ class _Tally:
                 ),
             }
         )
+        return row
 
     def add_trace(self, trace: Trace) -> None:
         last = trace.calls[-1]
@@ -299,6 +442,8 @@ class _Tally:
         self.lifetimes += [lifetime] if lifetime else []
         self._waits += [call.started - since for since, call in trace.sandbox_waits()]
         self._lags += [call.lag for call in calls if is_answered(call) and call.outcome != "forwarded"]
+        self._drift.update(kind for call in calls for kind in call.drift)
+        self._provider_errors += sum(call.outcome == "provider_error" for call in calls)
         results = [result for call in calls for result in call.results]
         self._results += len(results)
         self._statuses_checked += sum(None not in (r.recorded_status, r.observed_status) for r in results)
@@ -324,13 +469,18 @@ class _Tally:
             timeline=trace.timeline(start),
         )
         self.rows.append(row)
+        self._starts.append((row, start))
         return row
 
-    def level(self, planned: int | None) -> Level:
+    def level(self, planned: int | None, samples: Sequence[HostSample]) -> Level:
+        clock = LevelClock(self.lifetimes)
+        for row, start in self._starts:
+            row.offset_seconds = round(clock.at(start), 4)
         statuses = Counter(row.status for row in self.rows if row.status)
         rewards = [row.reward for row in self.rows if row.reward is not None]
         recorded = [row.recorded_reward for row in self.rows if row.recorded_reward is not None]
         changes = [row.changed for row in self.rows if row.changed is not None]
+        judged = len(self.rows) if planned is None else statuses["passed"] + statuses["failed"]
         return Level(
             concurrency=self.concurrency,
             passed=None if planned is None else statuses["passed"],
@@ -356,12 +506,40 @@ class _Tally:
             sandbox_p95_seconds=_seconds_at(self._waits, 95),
             lag_p95_seconds=_seconds_at(self._lags, 95),
             lag_max_seconds=_seconds_at(self._lags, 100),
+            drift=dict(self._drift),
+            provider_errors=self._provider_errors,
+            seconds=round(clock.seconds, 4),
+            trials_per_minute=round(60 * judged / clock.seconds, 4) if clock.seconds else None,
+            phases={
+                phase: Durations.of(
+                    [row.phases[phase][1] - row.phases[phase][0] for row in self.rows if phase in row.phases]
+                )
+                for phase in PHASES
+            },
+            host=host_of(samples, clock),
+        )
+
+    def load(self, level: Level) -> Load:
+        return Load(
+            concurrency=level.concurrency,
+            trials=level.total,
+            peak=level.peak_concurrency,
+            trials_per_minute=level.trials_per_minute or 0,
+            mean_seconds=fmean(end - start for start, end in self.lifetimes),
+            phases=level.phases,
+            host=level.host,
+            killed=self._killed,
+            lag=level.lag_p95_seconds or 0,
         )
 
     def notes(self) -> list[str]:
         notes = [
             f"At concurrency {self.concurrency}, {doubt}: {count:d}." for doubt, count in self._doubts.items() if count
         ]
+        if drift := ", ".join(f"{kind} ({count})" for kind, count in self._drift.items() if kind != "output"):
+            notes.append(f"At concurrency {self.concurrency}, calls that differ from the recording in: {drift}.")
+        if self._provider_errors:
+            notes.append(f"At concurrency {self.concurrency}, replayed provider errors: {self._provider_errors}.")
         if (lag := _seconds_at(self._lags, 95) or 0) > _NOTABLE_LAG_SECONDS:
             notes.append(
                 f"At concurrency {self.concurrency}, the service lacked CPU and ran late, by {lag:.2f} s at p95."

@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from replay_service.experiments.calls import TrialIncident
-from replay_service.experiments.report.causes import IN_WORDS, Cause
-from replay_service.experiments.report.figures import Level, Report, TaskReport, TrialReport
+from replay_service.experiments.report.causes import IN_WORDS, Cause, changed_rewards
+from replay_service.experiments.report.figures import Level, Report, Slowdown, TaskReport, TrialReport
 from replay_service.experiments.statistics import is_beyond_chance
 from replay_service.experiments.sweep_folder import Condition
 from replay_service.process.guarded import COULD_NOT_START
 
 NOT_CHECKED = "not checked"
+_FLAT = 1.25  # a smaller gain in throughput is none
+PHASE_IN_WORDS = {"start": "the start", "agent": "the agent's run", "verify": "the verifier"}
 _NO_CALLS = (
     "no trial made a model call. Check in the trials' logs that the agent starts, that it takes its base URL and key "
     "from OPENAI_BASE_URL and OPENAI_API_KEY or their like and not from a file or a login, and that it can reach this "
@@ -38,14 +40,20 @@ def interval(bounds: tuple[float, float] | None) -> str:
     return "-" if bounds is None else f"{math.floor(bounds[0] * 100)}-{math.ceil(bounds[1] * 100)}%"
 
 
-def table(report: Report) -> list[dict[str, str]]:
-    """For each level, its cells by their column."""
-    return [_cells(level, is_compared(report), report.source == "sweep") for level in report.levels]
+def tables(report: Report) -> dict[str, list[dict[str, str]]]:
+    """In each, a row for each level, with its cells by their column. None is wider than 100 characters."""
+    found = {
+        "levels": [_verdict_cells(level, is_compared(report), report.source == "sweep") for level in report.levels],
+        "times": list(map(_time_cells, report.levels)),
+    }
+    if any(level.host.samples for level in report.levels):
+        found["host"] = list(map(_host_cells, report.levels))
+    return found
 
 
-def _cells(level: Level, with_changes: bool, with_verdicts: bool) -> dict[str, str]:
+def _verdict_cells(level: Level, with_changes: bool, with_verdicts: bool) -> dict[str, str]:
     is_unchecked = level.tool_results and not level.statuses_checked and not level.divergences
-    changes = {"CHANGED": f"{level.changed or 0}/{level.compared}", "CHANGED 95% CI": interval(level.changed_interval)}
+    changes = {"CHANGED": f"{level.changed or 0}/{level.compared}", "CHANGED CI": interval(level.changed_interval)}
     return {
         "CONCURRENCY": str(level.concurrency),
         **(changes if with_changes else {}),
@@ -54,11 +62,80 @@ def _cells(level: Level, with_changes: bool, with_verdicts: bool) -> dict[str, s
         "MISSES": str(level.misses),
         "DIVERG": NOT_CHECKED if is_unchecked else str(level.divergences),
         "ERRORED": str(level.errored),
+        **({"ACCURACY CI": interval(level.accuracy_interval)} if with_verdicts else {}),
+    }
+
+
+def _time_cells(level: Level) -> dict[str, str]:
+    return {
+        "CONCURRENCY": str(level.concurrency),
+        "TRIALS/MIN": rate(level.trials_per_minute),
+        **{f"{phase.upper()} P50": duration(times.p50_seconds) for phase, times in level.phases.items()},
         "SANDBOX P50": duration(level.sandbox_p50_seconds),
         "SANDBOX P95": duration(level.sandbox_p95_seconds),
         "LAG P95": duration(level.lag_p95_seconds),
-        **({"ACCURACY 95% CI": interval(level.accuracy_interval)} if with_verdicts else {}),
     }
+
+
+def _host_cells(level: Level) -> dict[str, str]:
+    host = level.host
+    return {
+        "CONCURRENCY": str(level.concurrency),
+        "CPU": _share(host.cpu),
+        "OUR CPU": _share(host.own_cpu),
+        "MEMORY": _share(host.memory),
+        "OUR MEMORY": "-" if host.own_memory_bytes is None else f"{host.own_memory_bytes >> 20} MiB",
+        "DISK BUSY": _share(host.disk),
+        "CPU WAIT": _share(host.cpu_pressure),
+        "MEMORY WAIT": _share(host.memory_pressure),
+        "DISK WAIT": _share(host.disk_pressure),
+    }
+
+
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def rate(per_minute: float | None) -> str:
+    return "-" if per_minute is None else f"{per_minute:.{2 if per_minute < 10 else 1}f}"
+
+
+def capacity_headline(report: Report) -> list[str]:
+    """The finding, and then its reasons. Empty with one level."""
+    if not (found := report.capacity):
+        return []
+    if found.finding == "unknown":
+        return [f"The sweep cannot tell where throughput stops growing: {found.why_unknown}."]
+    levels = {level.concurrency: level for level in report.levels}
+    low = levels[found.concurrency or 0]
+    if found.finding == "growing":
+        return [
+            f"Throughput still grows at concurrency {low.concurrency}: {rate(low.trials_per_minute)} trials a minute."
+        ]
+    high = levels[found.next_concurrency or 0]
+    before, after = low.trials_per_minute or 0, high.trials_per_minute or 0
+    where = f"at concurrency {low.concurrency}"
+    if after > before * _FLAT:
+        where = f"between concurrency {low.concurrency} and {high.concurrency}"
+    resources = {
+        "cpu": "this host's CPU",
+        "memory": "memory",
+        "disk": "this host's disk",
+        "service": "the replay service itself",
+    }
+    reason = resources[found.resource] if found.resource else found.phase and PHASE_IN_WORDS[found.phase]
+    lines = [
+        f"Throughput stops growing {where}" + (f", bound by {reason}." if reason else ". The sweep cannot tell why."),
+        f"Trials a minute: {rate(before)} at {low.concurrency}, and {rate(after)} at {high.concurrency}.",
+    ]
+    if found.phase:
+        then, now = (duration(level.phases[found.phase].mean_seconds) for level in (low, high))
+        lines.append(f"On average, {PHASE_IN_WORDS[found.phase]} goes from {then} to {now}.")
+    if high.errored > low.errored:
+        lines.append(f"Errored trials go from {low.errored} to {high.errored}.")
+    if not found.resource and high.host.samples:
+        lines.append("Nothing ran out on this host: look for a lock, a queue, a quota or another host.")
+    return lines
 
 
 def is_compared(report: Report) -> bool:
@@ -66,8 +143,50 @@ def is_compared(report: Report) -> bool:
 
 
 def change_of(trial: TrialReport) -> str:
-    replayed = trial.status if trial.reward is None else f"replayed {trial.reward:g}"
-    return f"recorded {trial.recorded_reward:g}, {replayed}"
+    then, now = trial.recorded_rewards, trial.rewards
+    if (names := changed_rewards(then, now)) and len(then | now) > 1:
+        return "; ".join(
+            f"{name}: recorded {_reward(then.get(name))}, replayed {_reward(now.get(name))}" for name in names
+        )
+    replayed = trial.status if trial.reward is None else f"replayed {_reward(trial.reward)}"
+    return f"recorded {_reward(trial.recorded_reward)}, {replayed}"
+
+
+def _reward(value: float | None) -> str:
+    return "none" if value is None else f"{value:.8g}"
+
+
+def facts_of(trial: TrialReport) -> list[tuple[str, str]]:
+    """What is shown of a trial that went wrong, beside its steps."""
+    facts = {
+        "evidence": trial.evidence,
+        "agent": trial.agent_error != trial.evidence and trial.agent_error,
+        "verifier": trial.verifier_error != trial.evidence and trial.verifier_error,
+        "task": trial.task_edited and "edited since it was recorded",
+        "reruns": reruns_of(trial),
+        "folder": trial.directory or trial.log,
+    }
+    return [(label, text) for label, text in facts.items() if text]
+
+
+def steps_of(trial: TrialReport) -> list[TrialIncident]:
+    """Those that newly went wrong, or else the changed output that is the cause."""
+    changed_output = trial.cause_change or trial.first_change
+    return trial.failed_steps or ([changed_output] if changed_output else [])
+
+
+def reruns_of(trial: TrialReport) -> str:
+    return ", then ".join(f"{run.status} ({run.error})" if run.error else run.status for run in trial.reruns)
+
+
+def slowdown_of(found: Slowdown) -> str:
+    than = "in the recording" if found.than is None else f"at {found.than}"
+    return f"at concurrency {found.concurrency}, {PHASE_IN_WORDS[found.phase]} is slower than {than}"
+
+
+def basis(report: Report) -> str | None:
+    tolerance = f" Rewards are equal within {report.reward_tolerance:g}." * is_compared(report)
+    return report.pace and f"Pace: {report.pace}.{tolerance}"
 
 
 def unstable_tasks(report: Report) -> list[TaskReport]:
@@ -169,6 +288,7 @@ def failures(report: Report, conditions: Collection[Condition]) -> list[str]:
         "drop": [_drop_in_words(*drop) for drop in drops(report)],
         "failure": [f"failed trials: {failed}"] if failed else [],
         "changed": [f"changed trials: {changed}"] if changed else [],
+        "slower": list(map(slowdown_of, report.slower or ())),
     }
     reasons = [reason for condition, reasons in found.items() if condition in conditions for reason in reasons]
     if conditions and not report.complete:
@@ -179,6 +299,8 @@ def failures(report: Report, conditions: Collection[Condition]) -> list[str]:
         reasons.append("a journal holds no verdicts, so `drop` and `failure` cannot be checked")
     if "changed" in conditions and not is_compared(report):
         reasons.append("`changed` cannot be checked: it needs recorded rewards, and --verify, --job or --harbor")
+    if "slower" in conditions and report.slower is None:
+        reasons.append("`slower` cannot be checked: it needs two levels, or a harness that recorded its phases")
     return reasons
 
 

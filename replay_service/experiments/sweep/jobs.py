@@ -131,16 +131,17 @@ class _JobRun(ABC):
             self._results.remove(result)
             trial.reward, trial.exception, trial.timed_out = result.reward, result.exception, result.timed_out
             trial.started, trial.ended, trial.directory = result.started, result.ended, level.relative(result.folder)
-            trial.error = result.exception or "its result holds no single reward"
+            trial.rewards, trial.phases, trial.failed_phase = result.rewards, result.phases, result.failed_phase
+            trial.task_checksum, trial.remote_sandbox = result.task_checksum, result.remote_sandbox
+            trial.error = result.exception or "its result holds no reward"
             if result.reward is not None:
                 trial.status, trial.error = "passed" if result.reward >= PASSING_REWARD else "failed", None
                 if pairing.may_have_no_calls:
                     trial.status, trial.reward = "errored", None
                     trial.error = f"this or another trial of its task {NO_MODEL_CALL}"
-            if result.reward != planned.recorded_reward:
-                recorded = recorded_result(planned.source)
-                trial.verifier_output = result.verifier_output
-                trial.recorded_verifier_output = recorded.verifier_output if recorded else None
+            recorded = recorded_result(planned.source)
+            trial.verifier_output = result.verifier_output
+            trial.recorded_verifier_output = recorded.verifier_output if recorded else None
         if planned.number in self._pending:
             level.finish(planned, trial)
 

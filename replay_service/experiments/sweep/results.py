@@ -1,6 +1,8 @@
 """Collects the results that a harness leaves in a folder, while it runs."""
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from replay_service.agents import PROFILES
@@ -18,6 +20,18 @@ def recorded_result(log: str | None) -> TrialResult | None:
         return next(filter(None, found), None)
     except LogError:
         return None
+
+
+def recorded_results(paths: Iterable[Path]) -> list[TrialResult]:
+    """All that harnesses left among the recordings, also of trials that have no log."""
+    results = []
+    for path in paths:
+        if path.is_dir():
+            results += ResultFinder(path).new_results(final=True)
+        elif harness := _BY_FILE_NAME.get(path.name):
+            with suppress(LogError):  # loading has reported it
+                results += harness.results_in(path)
+    return results
 
 
 class ResultFinder:

@@ -12,14 +12,17 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Protocol
 
+from replay_service.agents.common.harness import Phase
 from replay_service.catalog.load import LoadReport
 from replay_service.catalog.store import Catalog
 from replay_service.errors import UserError
 from replay_service.experiments.recordings import Recordings, are_those_of, files_sha256
 from replay_service.experiments.report.figures import Report, report_of_sweep
+from replay_service.experiments.sweep.host import sampling
 from replay_service.experiments.sweep.jobs import relaunch_of, relauncher_named, run_jobs
 from replay_service.experiments.sweep.level import LevelRun
-from replay_service.experiments.sweep.plan import plan
+from replay_service.experiments.sweep.plan import left_out, plan
+from replay_service.experiments.sweep.results import recorded_results
 from replay_service.experiments.sweep.service import SweepService, sweep_service
 from replay_service.experiments.sweep.trials import run_trials
 from replay_service.experiments.sweep.unsaved import as_saved
@@ -34,6 +37,7 @@ _JOB_GRACE_SECONDS = 30  # a harness has containers to take down
 _SPARE_DESCRIPTORS = 64
 _DESCRIPTORS_PER_TRIAL = 6  # a lifeline, the output and the log, for the agent and for the verifier
 _TRIALS_WITHOUT_A_CALL = 3  # once so many have ended, and none has called the service, the sweep stops
+_FREE_TEXTS = "error", "earlier_errors", "exception", "agent_output", "verifier_output", "recorded_verifier_output"
 
 
 class Progress(Protocol):
@@ -58,7 +62,8 @@ def start(sweep: Sweep, folder: SweepFolder, progress: Progress) -> SweepResult:
     _check_output(folder, sweep)
     with Catalog.of(sweep.settings, loaded) as catalog, _disk_errors(folder):
         recordings = Recordings(catalog)
-        sweep.trials = plan(sweep, recordings)
+        results = recorded_results(sweep.settings.paths)
+        sweep.trials, sweep.left_out = plan(sweep, recordings, results), left_out(sweep, recordings, results, loaded)
         sweep.recordings_sha256, sweep.files_sha256 = recordings.sha256(), files_sha256(sweep.settings)
         _tell_what_is_left_out(loaded, sweep.trials, progress.warn)
         if sweep.harness:
@@ -82,7 +87,7 @@ def resume(folder: SweepFolder, progress: Progress, restore: Callable[[Sweep], S
     """`restore` adds what the sweep's file does not hold. It is called only if a trial is left to run."""
     saved = folder.sweep()
     with _disk_errors(folder), folder.locked() as held:
-        if sum(trial.status != "errored" for trial in folder.trials(saved)) == len(saved.trials) * len(saved.levels):
+        if sum(run.status != "errored" for run in _last_runs(saved, folder)) == len(saved.trials) * len(saved.levels):
             return SweepResult(_save_results(folder), was_complete=True)
         sweep = restore(saved)
         if not Path(sweep.directory).is_dir():
@@ -105,9 +110,9 @@ class _SweepRun:
         self._finished: dict[Slot, str] = {}
         self._errors: dict[Slot, list[str]] = {}
         self._first_tries = 0  # that have ended
-        self._was_called = False  # before this run
-        for trial in folder.trials(sweep):
-            self._was_called |= bool(trial.calls)
+        # Until some trial has made a call, nothing was replayed, and the whole sweep starts again.
+        self._was_called = any(trial.calls for trial in folder.trials(sweep))
+        for trial in _last_runs(sweep, folder):
             if trial.status == "errored":
                 self._errors[Slot(trial.concurrency, trial.number)] = [*trial.earlier_errors, trial.error or ""]
             else:
@@ -140,20 +145,40 @@ class _SweepRun:
                 self._progress.level_started(concurrency, kept, len(sweep.trials))
                 pending = [trial for trial in sweep.trials if Slot(concurrency, trial.number) not in self._finished]
                 level = LevelRun(concurrency, pending, sweep, folder, recordings, service, launcher, secrets, finish)
-                await (run_jobs(level) if sweep.job else run_trials(level))
+                if pending:
+                    async with sampling(folder.host_file(concurrency, level.new_run_id()), service.pid):
+                        await (run_jobs(level) if sweep.job else run_trials(level))
 
     def _finish(self, service: SweepService, planned: Planned, trial: Trial) -> None:
         if trial.status != "errored" and not (trial.calls or trial.calls_shared):  # its verdict is not of a replay
-            trial.status, trial.reward = "errored", None
+            trial.status, trial.reward, trial.rewards = "errored", None, {}
             trial.error = ": ".join(filter(None, [NO_MODEL_CALL, trial.exception]))
-        trial.earlier_errors = self._errors.get(Slot(trial.concurrency, trial.number), [])
-        for text in "error", "earlier_errors", "exception", "verifier_output", "recorded_verifier_output":
+        trial.phases = trial.phases or _phases_by_calls(trial)
+        errors = self._errors.get(Slot(trial.concurrency, trial.number), [])
+        trial.earlier_errors = [] if self._was_called else errors
+        for text in _FREE_TEXTS:
             setattr(trial, text, self._secrets.removed_from(getattr(trial, text)))
-        self._folder.save_trial(planned, trial)
+        trial.rewards = {self._secrets.only_keys.removed(name): value for name, value in trial.rewards.items()}
+        (self._folder.save_rerun if errors and self._was_called else self._folder.save_trial)(planned, trial)
         self._progress.trial_ended(trial, planned)
-        self._first_tries += not trial.earlier_errors  # so a resume gets past tasks that never start
+        self._first_tries += not errors  # so a resume gets past tasks that never start
         if self._first_tries >= _TRIALS_WITHOUT_A_CALL and not (self._was_called or service.was_called):
             raise _NobodyCallsError
+
+
+def _last_runs(sweep: Sweep, folder: SweepFolder) -> Iterator[Trial]:
+    for trial in folder.trials(sweep):
+        yield [trial, *folder.reruns(trial.concurrency, sweep.trials[trial.number])][-1]
+
+
+def _phases_by_calls(trial: Trial) -> dict[Phase, tuple[float, float]]:
+    """For a harness that names no phases."""
+    if not trial.calls or trial.calls_shared:
+        return {}
+    first, last = trial.calls[0].started, max(call.ended for call in trial.calls)
+    return (
+        {"agent": (first, last)} if trial.started is None else {"start": (trial.started, first), "agent": (first, last)}
+    )
 
 
 def _save_results(folder: SweepFolder) -> Report:

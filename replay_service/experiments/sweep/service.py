@@ -30,6 +30,10 @@ class SweepService:
         self._calls: defaultdict[str | None, list[journal.JournalCall]] = defaultdict(list)
         self._reading = asyncio.Lock()
 
+    @property
+    def pid(self) -> int:
+        return self._process.process.pid
+
     def pass_over(self, files: list[Path]) -> None:
         self._read_to.update({path: path.stat().st_size for path in files})
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from replay_service.agents.common.harness import end_of_file
+from replay_service.agents.common.harness import Phase, end_of_file
 from replay_service.experiments.calls import is_miss
 from replay_service.experiments.prompts import prompt_of
 from replay_service.experiments.sweep.level import LevelRun
@@ -55,6 +55,7 @@ async def _run_trial(level: LevelRun, planned: Planned, cleanup: ExitStack) -> T
     environment = level.service.environment(run, planned.instance, planned.attempt)
     started, verifier = time.time(), Ending()
     async with level.launcher.run(sweep.command, environment | variables, log) as agent:
+        agent_ended = time.time()
         if sweep.verify and not agent.error:
             # The verifier keeps the user's own model variables: a judge's calls are in no recording.
             own = without_private_options() | variables
@@ -64,6 +65,12 @@ async def _run_trial(level: LevelRun, planned: Planned, cleanup: ExitStack) -> T
     calls = await level.service.take_calls(run)
     error = agent.error or (verifier.error and f"the verifier {verifier.error}")
     passed = verifier.exit_code == 0 if sweep.verify else agent.exit_code == 0 and not any(map(is_miss, calls))
+    called = min(calls[0].started, agent_ended) if calls else agent_ended
+    phases: dict[Phase, tuple[float, float]] = {"start": (started, called)}
+    if calls:
+        phases["agent"] = called, agent_ended
+    if sweep.verify and not agent.error:
+        phases["verify"] = agent_ended, ended
     return Trial(
         concurrency=level.concurrency,
         number=planned.number,
@@ -76,8 +83,19 @@ async def _run_trial(level: LevelRun, planned: Planned, cleanup: ExitStack) -> T
         verify_exit_code=verifier.exit_code,
         started=started,
         ended=ended,
+        phases=phases,
+        failed_phase=_failed_phase(agent, verifier, bool(calls)),
+        timed_out=agent.timed_out and bool(calls),
         directory=level.relative(work),
         log=level.relative(log),
         calls=calls,
+        agent_output=end_of_file(log) if agent.exit_code != 0 else None,
         verifier_output=end_of_file(folder / "verify.log") if sweep.verify and not passed else None,
     )
+
+
+def _failed_phase(agent: Ending, verifier: Ending, has_called: bool) -> Phase | None:
+    """A verifier that exits with an error has done its job, unless a signal ended it."""
+    if agent.error or (agent.exit_code and not has_called):
+        return "agent" if has_called else "start"
+    return "verify" if verifier.error or (verifier.exit_code or 0) < 0 else None

@@ -19,6 +19,11 @@ _COMMANDS = ("command", "verify")
 def as_saved(sweep: Sweep, secrets: Secrets) -> Sweep:
     """A command is saved with a mark in place of each secret. Patterns that hold one are left out."""
     settings, saved = sweep.settings, replace(sweep, unsaved={})
+    saved.left_out = [replace(trial, error=secrets.removed(trial.error)) for trial in sweep.left_out]
+    saved.trials = [
+        replace(trial, recorded_rewards={secrets.only_keys.removed(n): r for n, r in trial.recorded_rewards.items()})
+        for trial in sweep.trials
+    ]
     if settings.redact:
         saved.unsaved["redact"] = _digest(sweep, sorted(settings.redact))
     for name in _COMMANDS:

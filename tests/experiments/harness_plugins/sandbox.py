@@ -15,13 +15,17 @@ from harbor.environments.base import BaseEnvironment, ExecResult
 
 
 class Sandbox(BaseEnvironment):
-    """Its faults: `remove` a file, in every trial or `only_every` so many; and delay a command that holds `slow`."""
+    """Its faults: `remove` a file, in every trial or `only_every` so many; and delay a command that holds `slow`.
+
+    `broken` has a fault for each task, as in `sum=hang+north=readonly+south=nostart`.
+    """
 
     starts = 0
 
-    def __init__(self, *arguments, remove=None, only_every=1, slow=None, mounts_from_host="", **options):
+    def __init__(self, *arguments, remove=None, only_every=1, slow=None, broken="", mounts_from_host="", **options):
         super().__init__(*arguments, **options)
         self._remove, self._only_every, self._slow = remove, only_every, slow
+        self._fault = dict(pair.partition("=")[::2] for pair in broken.split("+")).get(self.environment_dir.parent.name)
         self._mounts = ["/usr", "/etc", *filter(None, mounts_from_host.split(":"))]
 
     @staticmethod
@@ -38,6 +42,11 @@ class Sandbox(BaseEnvironment):
             (self._root / folder).mkdir(parents=True)
         for link in "bin", "lib", "lib64":
             (self._root / link).symlink_to(Path("usr", link))
+        if self._fault == "nostart":
+            raise RuntimeError("no slot is free")
+        if self._fault == "hang":  # whoever reads it waits for a writer
+            (self._root / "work/numbers.txt").unlink()
+            os.mkfifo(self._root / "work/numbers.txt")
         if self._remove and (doomed := self._root / "work" / self._remove).exists():
             Sandbox.starts += 1
             if Sandbox.starts % self._only_every == 0:
@@ -54,6 +63,7 @@ class Sandbox(BaseEnvironment):
         variables = {"PATH": path, "HOME": "/root", "SHELL": "/bin/bash", **(self._merge_env(env) or {})}
         walls = ["--bind", self._root, "/", "--dev-bind", "/dev", "/dev", "--ro-bind", "/proc", "/proc"]
         walls += [word for mount in self._mounts for word in ("--ro-bind", mount, mount)]
+        walls += ["--ro-bind", self._root / "work", "/work"] if self._fault == "readonly" else []
         walls += ["--unshare-uts", "--hostname", self._root.name.replace("_", "-"), "--chdir", cwd or "/work"]
         # tmux would keep a pipe open.
         with tempfile.NamedTemporaryFile() as output:
