@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from replay_service.agents import (
     terminus,
     verifiers,
 )
+from replay_service.agents.common.playing import USUAL_TOOLS, Playing
 from replay_service.agents.profile import LoggedTrial, Profile, ToolStatus
 from replay_service.trajectory import Message, Trajectory
 
@@ -71,7 +73,21 @@ def _any_agent() -> Profile:
         if field.default == ()
     }
     merged["status_readers"] = (_status_by_any,)
-    return Profile(name="unknown", **merged)
+    return Profile(name="unknown", playing=_any_playing(), **merged)
+
+
+def _any_playing() -> Playing:
+    """A tool of a usual name has its usual meaning. Any other is that of the agent that has one so named."""
+    each = [profile.playing for profile in PROFILES]
+    patterns: dict[str, Any] = {
+        name: tuple(dict.fromkeys(pattern for playing in each for pattern in getattr(playing, name)))
+        for name in ("refusals", "failures", "wrapping", "cuts")
+    }
+    return Playing(
+        tools={name: tool for playing in each for name, tool in playing.tools.items() if name not in USUAL_TOOLS},
+        decode=lambda text: reduce(lambda text, playing: playing.decode(text), each, text),
+        **patterns,
+    )
 
 
 # For text whose agent is unknown: every agent's patterns.

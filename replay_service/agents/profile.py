@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from replay_service.agents.common.harness import Harness
+from replay_service.agents.common.playing import Playing
 from replay_service.agents.common.reader import Reader
 from replay_service.trajectory import Message, Trajectory, Turn
 
@@ -108,6 +109,8 @@ class Profile:
     file_tools: frozenset[str] = frozenset()  # their output is a file's text, which other agents' patterns could fit
     silent_success: Mapping[str, ToolStatus] = field(default_factory=dict)  # by tool: a result that states no status
     failure_endings: tuple[str, ...] = ()  # patterns for a closing line that it adds to a failed command only
+
+    playing: Playing = field(default_factory=Playing)  # what its tools do, for the player
 
     # Given the last recorded turn, a reply on which the agent stops. Without it, that is an empty one.
     closing_turn: Callable[[Turn], Turn] | None = None

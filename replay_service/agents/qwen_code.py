@@ -18,6 +18,7 @@ from replay_service.agents.common.lost_lines import (
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, moment_of, seconds_of, timing_of
 from replay_service.agents.gemini_cli import PROCESS_GROUP_LINE, shell_status
+from replay_service.agents.gemini_cli.tools import PLAYING
 from replay_service.agents.profile import Profile
 from replay_service.dialects import gemini
 from replay_service.dialects.base import objects
@@ -170,4 +171,5 @@ PROFILE = Profile(
         "managed memory extraction subagent",
         r"analyze \*only\* the content and structure of your immediately preceding response",
     ),
+    playing=PLAYING,
 )

@@ -1,10 +1,14 @@
 """SWE-agent's `.traj` files."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from replay_service import jsontext
+from replay_service.actions import Action, Edit, Run, Search, Splice, Write
+from replay_service.agents.common import playing
 from replay_service.agents.common.chatlog import ChatLog, messages_of, once_each, turn_of
+from replay_service.agents.common.playing import Playing, Use
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig
 from replay_service.agents.profile import (
@@ -14,6 +18,13 @@ from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Text, ToolCall, Trajectory, Turn
 
+_WINDOW_COMMANDS = ("goto", "scroll_up", "scroll_down", "search_file")  # they only show more of the open file
+_PARAMETERS = {
+    "open": ("path",),
+    "create": ("filename",),
+    "find_file": ("file_name", "dir"),
+    "search_dir": ("search_term", "dir"),
+}
 _GAVE_UP = "Exit due to "  # the agent's own words, filed as a reply, at a cost limit or after repeated errors
 
 
@@ -64,6 +75,29 @@ def _recognises(record: dict[str, Any]) -> bool:
     return "agent" in history[0] or "trajectory" in record
 
 
+def _uses_in(reply: str) -> list[Use]:
+    """Its last fenced block is a command: one of its own, or the shell's."""
+    blocks = re.findall(r"^```\S*\n(.*?)\n```\s*$", reply, re.DOTALL | re.MULTILINE)
+    if (uses := playing.functions_in(reply)) or not blocks:
+        return uses
+    command = blocks[-1].strip()
+    if found := re.fullmatch(r"edit (\d+):(\d+)\n(.*?)\n?end_of_edit", command, re.DOTALL):
+        return [Use("edit", {"start_line": found[1], "end_line": found[2], "replacement_text": found[3]})]
+    name, *words = [word.strip("\"'") for word in re.findall(r"\"[^\"]*\"|'[^']*'|\S+", command)] or [""]
+    if name in (*_PARAMETERS, *_WINDOW_COMMANDS, "edit", "insert", "str_replace_editor", "submit"):
+        return [Use(name, dict(zip(_PARAMETERS.get(name, ()), words, strict=False)))]
+    return [Use("bash", {"command": command})]
+
+
+def _edit(use: Use) -> list[Action] | None:
+    """Of the open file, which each result names."""
+    if not (path := use.in_result(r"\(Open file: (/.*)\)\s+\(Current directory")):
+        return None
+    if use.get("search") is not None:
+        return [Edit(path, [(use.text("search"), use.text("replace"), None if use.flag("replace-all") else 1)])]
+    return [Splice(path, int(use.get("start_line")) - 1, int(use.get("end_line")), use.text("replacement_text") + "\n")]
+
+
 PROFILE = Profile(
     name="swe-agent",
     readers=(
@@ -76,4 +110,28 @@ PROFILE = Profile(
     user_messages_are_output=True,
     output_starts=("OBSERVATION:", r"[\s\S]*\nbash-\$\s*\Z"),
     task_templates=(r"<uploaded_files>.*?<pr_description>\n(.*)\n</pr_description>",),
+    playing=Playing(
+        tools={
+            "bash": lambda use: [Run(use.command, keeps="variables")],
+            "open": lambda use: [Search(use.path)],
+            "create": lambda use: [Write(use.text("filename"), "\n", overwrites=False, makes_folders=False)],
+            "edit": _edit,
+            "find_file": playing.list_files,
+            "search_dir": playing.grep,
+            **playing.without_effect(*_WINDOW_COMMANDS),
+        },
+        uses_in=_uses_in,
+        refusals=(
+            *playing.EDITOR_REFUSALS,
+            r"(?:OBSERVATION:\s*)?Your (?:proposed edit has intro|output was not form)",
+        ),
+        failures=(*playing.EDITOR_FAILURES, r"(?:File|Directory) .* not found|Error: File|Your edit was not applied"),
+        wrapping=(
+            r"\AOBSERVATION:\n",
+            *playing.EDITOR_WRAPPING,
+            r"\AYour command ran successfully and did not produce any output\.",
+            r"\n?\(Open file: .*\)\n\(Current directory: .*\)\nbash-\$\s*\Z",
+        ),
+        cuts=playing.EDITOR_CUTS,
+    ),
 )

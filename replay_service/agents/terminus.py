@@ -3,9 +3,12 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from replay_service.actions import Type
+from replay_service.agents.common.playing import Playing, Use
 from replay_service.agents.profile import Profile
 from replay_service.dialects.base import text_of
 from replay_service.trajectory import Text, Turn
@@ -88,6 +91,25 @@ def _command_in(reply: str) -> str:
     return "".join(keystrokes or _XML_KEYSTROKES.findall(reply)).strip() or "(no keystrokes)"
 
 
+def _uses_in(reply: str) -> list[Use]:
+    """All that a reply types is one call, since one screen answers it."""
+    if "<response>" in reply and (typed := re.findall(r"<keystrokes([^>]*)>(.*?)</keystrokes>", reply, re.DOTALL)):
+        commands = [
+            {"keystrokes": keys, "duration": "".join(re.findall(r"[\d.]+", tag)[:1]) or 1} for tag, keys in typed
+        ]
+        return [Use(_COMMAND, {"commands": commands})]
+    for start in re.finditer(r'\{\s*"', reply):
+        with suppress(ValueError, RecursionError):
+            if "commands" in (fields := json.JSONDecoder(strict=False).raw_decode(reply, start.start())[0]):
+                return [Use(_COMMAND, fields)] if fields["commands"] else []
+    return [Use(_COMMAND, {})] if _JSON_KEYSTROKES.search(reply) else []
+
+
+def _typed(use: Use) -> list[Type]:
+    commands = [Use("", command) for command in use.get("commands") or [use.arguments]]
+    return [Type(each.text("keystrokes"), min(each.seconds("duration", 1), 60)) for each in commands]
+
+
 def _closing_turn(last: Turn) -> Turn:
     """It takes an empty reply for a mistake, and asks again without end."""
     parser = "xml" if "<response>" in last.text else "json"
@@ -107,4 +129,15 @@ PROFILE = Profile(
     command_in=_command_in,
     closing_turn=_closing_turn,
     side_call_phrases=("hand off your work", "picking up work from a previous", "the next agent has a few questions"),
+    playing=Playing(
+        tools={_COMMAND: _typed},
+        uses_in=_uses_in,
+        refusals=(_REFUSED,),
+        wrapping=(
+            r"\A[\s\S]*?(?:New Terminal Output|Current Terminal Screen):\n",
+            r"\n\nAre you sure you want to mark the task as complete[\s\S]*",
+            r"(?m)(?:root|(?<!\S)[\w-]+)@[\w.-]+:[/~].*?[#$](?: .*(?:\n>(?: .*)?$)*|$)",  # what was typed
+        ),
+        cuts=(r"\[\.\.\. output limited to .*\]",),
+    ),
 )

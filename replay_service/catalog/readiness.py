@@ -33,6 +33,8 @@ class Summary(Struct):
     blocking: list[str]  # the findings that keep it from replaying
     notes: list[str]  # the others
     exposed_keys: list[str]  # their kinds and places
+    playable_calls: int = 0  # commands in a reply's text too
+    unplayable_calls: dict[str, int] = {}  # by tool
 
 
 def summaries(catalog: Catalog) -> Iterator[Summary]:

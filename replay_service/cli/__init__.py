@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from replay_service.cli import bench, recordings, reporting, serving, sweep
+from replay_service.cli import bench, play, recordings, reporting, serving, sweep
 from replay_service.cli.printing import hide, printable, without_keys
 from replay_service.errors import UserError
 from replay_service.secrets import Secrets
@@ -26,6 +26,7 @@ app.command("inspect")(recordings.inspect)
 app.command("sweep", cls=sweep.TakesCommand, short_help="Run an agent on every task at several concurrencies.")(
     sweep.sweep
 )
+app.command("play", short_help="Run a recording's commands in a sandbox, with no agent.")(play.play)
 app.command("report", short_help="Show the figures of a sweep or a journal.")(reporting.report)
 app.command("compare", short_help="Show what differs between two sweeps, or a sweep and recordings.")(reporting.compare)
 app.command("rescore", short_help="Score a sweep's trials again with your own functions.")(reporting.rescore)

@@ -16,6 +16,7 @@ from replay_service.cli.options import with_options
 from replay_service.cli.printing import console, counted, hide, printable
 from replay_service.errors import UserError
 from replay_service.files import recording
+from replay_service.matching.playing import playability
 from replay_service.recorder.redaction import redacted_trajectory
 from replay_service.recorder.tidying import tidied
 from replay_service.secrets import Secrets
@@ -98,6 +99,9 @@ def inspect(
     settings, report = Settings.of(tuple(paths), **options), LoadReport()
     with Catalog.of(settings, report) as catalog:
         rows = list(summaries(catalog))
+        for row, entry in zip(rows, catalog.recordings(), strict=True):
+            row.playable_calls, unplayable = playability(catalog.trajectory(entry), entry.profile)
+            row.unplayable_calls = dict(Counter(unplayable))
         report.warnings += [f"{row.key} holds {finding}" for row in rows for finding in row.exposed_keys]
         if show is not None:
             _show(catalog, show, as_json, Secrets.of(settings))
@@ -145,6 +149,11 @@ def _print_table(rows: list[Summary]) -> None:
         table.add_row(*(printable("-" if cell is None else str(cell)) for cell in cells), *findings)
     console().print(table)
     print(f"\n{counted(len(rows), 'trajectory', 'trajectories')}, {counted(sum(row.turns for row in rows), 'turn')}.")
+    unplayable = sum((Counter(row.unplayable_calls) for row in rows), Counter[str]())
+    if calls := unplayable.total() + sum(row.playable_calls for row in rows):
+        others = ", ".join(f"{tool} ({count})" for tool, count in unplayable.most_common())
+        playable = f"`play` can play {calls - unplayable.total()} of {counted(calls, 'call')}"
+        print(printable(f"{playable}, but not {others}." if others else f"{playable}."))
     for problem, count in Counter(problem for row in rows for problem in (*row.blocking, *row.notes)).items():
         print(f"{problem} ({count}): {_PROBLEMS[problem]}.")
 

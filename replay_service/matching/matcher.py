@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, lru_cache, partial
 
+from replay_service.actions import PLAYER
 from replay_service.agents import ANY_AGENT
+from replay_service.catalog.records import Context
 from replay_service.catalog.store import Catalog, Found
 from replay_service.identity import TOOL, digest
 from replay_service.matching import side_calls
@@ -26,6 +28,7 @@ from replay_service.matching.outcome import (
     Nearest,
     Outcome,
 )
+from replay_service.matching.playing import Director
 from replay_service.matching.query import Query
 from replay_service.memo import Memo
 from replay_service.settings import Settings
@@ -49,9 +52,12 @@ class Matcher:
         self._excuses(ANY_AGENT, ANY_AGENT)  # a bad pattern fails now
         self._verdicts: Memo[Verdict] = Memo(_REMEMBERED_VERDICTS)
         self._context = lru_cache(1024)(catalog.context)
+        self._director = Director(catalog)
         self._nearest = NearestTasks(catalog, self._compare)
 
     def match(self, query: Query, dealer: Dealer | None = None) -> Outcome:
+        if query.request.model == PLAYER:
+            return self._play(query)
         if query.request.continues:
             query = with_earlier_history(query, self._catalog)
         finder, contest = Finder(query, self._catalog), _Contest(query, self._catalog, self._compare)
@@ -69,8 +75,17 @@ class Matcher:
             contest.enter(finder.at_count())
         return self._choose(contest, finder, dealer) if contest.leaders else self._unknown(query, finder)
 
-    def _compare(self, query: Query, found: Found) -> Comparison:
-        excuses, context = self._excuses(found.recording.profile, query.caller), self._context(found.call.context)
+    def _play(self, query: Query) -> Outcome:
+        """The player names its turn, so there is nothing to find or to choose."""
+        if not (supplied := self._director.supplied(query)):
+            return _miss(query, query.pin.instance or "", "unknown_task", "the player's URL names no recorded attempt")
+        outcome = self._outcome(self._compare(*supplied))
+        self._director.direct(query, outcome)
+        return outcome
+
+    def _compare(self, query: Query, found: Found, context: Context | None = None) -> Comparison:
+        excuses = self._excuses(found.recording.profile, query.caller)
+        context = context or self._context(found.call.context)
         return Comparison(query, found, context, self._catalog, excuses, self._verdicts, not self._may_be_live)
 
     def _choose(self, contest: "_Contest", finder: Finder, dealer: Dealer | None) -> Outcome:

@@ -100,7 +100,8 @@ class Rules:
 
     def _of_follow_up(self, change: Change, then: list[Message], now: list[Message], reply: Message) -> Change:
         """A user message after a reply changes the run's course, unless it is a tool's output or has another date."""
-        if now and (then or not reply.calls) and all(map(self._agent.carries_output, [*then[:1], now[0]])):
+        is_output = now and (then or not reply.calls) and all(map(self._agent.carries_output, [*then[:1], now[0]]))
+        if is_output or (now and isinstance(now[0], status.Played)):
             return change._replace(kind="output", where=status.OUTPUT)
         before, after = (
             self._keys.masked(self._agent.without_quoted_output(t)) for t in (change.recorded, change.sent)

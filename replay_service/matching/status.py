@@ -17,6 +17,12 @@ OUTPUT = "the command's output"  # where a user message carries it
 _EXIT_0 = ToolStatus.of_exit(0)
 
 
+class Played(Message, frozen=True):
+    """A result that the player brought. Its statuses are known, and need not be read from its text."""
+
+    statuses: tuple[ToolStatus | None, ToolStatus | None] = (None, None)  # then and now
+
+
 class ToolResult(NamedTuple):
     """One tool result, then and now. A status of None is unknown."""
 
@@ -86,6 +92,8 @@ def _take_result(messages: list[Message], call_id: str) -> Message | None:
 def _statuses(
     call: ToolCall | None, recorded: Message, observed: Message, agent: Profile, caller: Profile
 ) -> tuple[ToolStatus | None, ToolStatus | None]:
+    if isinstance(observed, Played):
+        return observed.statuses
     tool = call.name.lower() if call else ""
     then = agent.status_of(recorded, tool)
     is_alike = observed is recorded and caller in (agent, ANY_AGENT)

@@ -2,7 +2,7 @@
 
 import re
 
-from replay_service.agents.claude_code import log, stream
+from replay_service.agents.claude_code import log, stream, tools
 from replay_service.agents.profile import EXIT_CODE, Profile, ToolStatus
 from replay_service.trajectory import Message
 
@@ -47,4 +47,5 @@ PROFILE = Profile(
     compaction_marks=("This session is being continued from a previous conversation",),
     log_lacks=frozenset({"system"}),
     status_readers=(_status,),
+    playing=tools.PLAYING,
 )

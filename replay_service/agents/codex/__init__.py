@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from replay_service import jsontext
-from replay_service.agents.codex import log
+from replay_service.agents.codex import log, tools
 from replay_service.agents.codex.lines import AGENTS_FILE, INJECTED_TAGS
 from replay_service.agents.common.values import dig
 from replay_service.agents.profile import ENDING_CHARACTERS, EXIT_CODE, FAILED, Profile, ToolStatus
@@ -55,4 +55,5 @@ PROFILE = Profile(
     status_readers=(_status,),
     side_call_phrases=("handoff summary", "context checkpoint"),
     declares_side_call=_is_compaction,
+    playing=tools.PLAYING,
 )

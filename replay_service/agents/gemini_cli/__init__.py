@@ -2,7 +2,7 @@
 
 import re
 
-from replay_service.agents.gemini_cli import log
+from replay_service.agents.gemini_cli import log, tools
 from replay_service.agents.profile import EXIT_CODE, Profile, ToolStatus
 from replay_service.trajectory import Message
 
@@ -42,4 +42,5 @@ PROFILE = Profile(
         r"generate (?:the|a new) <state_snapshot>",
         r"analyze \*only\* the content and structure of your immediately preceding response",
     ),
+    playing=tools.PLAYING,
 )

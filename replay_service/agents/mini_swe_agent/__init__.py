@@ -2,7 +2,7 @@
 
 import re
 
-from replay_service.agents.mini_swe_agent import log
+from replay_service.agents.mini_swe_agent import log, tools
 from replay_service.agents.profile import EXIT_CODE, Profile, ToolStatus
 from replay_service.trajectory import Message, Text, ToolCall, Turn
 
@@ -37,4 +37,5 @@ PROFILE = Profile(
     output_starts=(r"\s*<(?:returncode|exception)>", r'\s*\{\s*"returncode":', r"The last command <command>"),
     closing_turn=_submit,
     status_readers=(_status,),
+    playing=tools.PLAYING,
 )

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from replay_service.agents.common.reader import Reader
-from replay_service.agents.openhands import events, folder, summaries
+from replay_service.agents.openhands import events, folder, summaries, tools
 from replay_service.agents.profile import ENDING_CHARACTERS, EXIT_CODE, LoggedTrial, Neighbours, Profile, ToolStatus
 from replay_service.trajectory import Message
 
@@ -36,4 +36,5 @@ PROFILE = Profile(
     quoted_output=(summaries.QUOTED_RESULT,),
     status_readers=(_status,),
     side_call_phrases=("maintaining a context-aware state summary", "titles for conversations with openhands"),
+    playing=tools.PLAYING,
 )

@@ -3,7 +3,7 @@
 import re
 
 from replay_service.agents import benchmaker
-from replay_service.agents.pi import duplicates, log
+from replay_service.agents.pi import duplicates, log, tools
 from replay_service.agents.profile import ENDING_CHARACTERS, EXIT_CODE, FAILED, SUCCEEDED, Profile, ToolStatus
 from replay_service.trajectory import Message
 
@@ -51,4 +51,5 @@ PROFILE = Profile(
     failure_endings=(_FAILURE_ENDING.pattern,),
     side_call_phrases=("summari[sz]ation assistant",),
     transcript_marks=(r"(?:<conversation>|# conversation) \[user\]:", r"\[assistant(?: thinking| tool calls?)?\]:"),
+    playing=tools.PLAYING,
 )
