@@ -169,7 +169,10 @@ def editor(use: Use) -> list[Action] | None:
     return None
 
 
-EDITOR_REFUSALS = (r"(?s).{0,80}Invalid `path` parameter.{0,500}should be an absolute path",)
+EDITOR_REFUSALS = (
+    r"(?s).{0,80}Invalid `path` parameter.{0,500}should be an absolute path",
+    r"(?s).{0,80}Parameter `\w+` is required",
+)
 EDITOR_FAILURES = (
     r"(?:OBSERVATION:\s*|EXECUTION RESULT of \[\w+\]:\s*|\[An error occurred during execution\.\]\s*)?"
     r"(?:ERROR:|No replacement was performed|Invalid `\w+`|Ran into |The path .* does not exist|File already exists)",
