@@ -11,7 +11,7 @@ WORKDIR /src
 # The dependencies come first, so that a change to the source does not fetch them again.
 COPY pyproject.toml constraints.txt ./
 RUN python3 -m venv /opt/venv \
-    && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > requirements.txt \
+    && python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; print(*p["dependencies"], *p["optional-dependencies"]["redis"], sep="\n")' > requirements.txt \
     && pip install --quiet --constraint constraints.txt --requirement requirements.txt
 
 # A Hugging Face name. That tokenizer is saved in the image, which then needs no internet to use it.

@@ -1,6 +1,7 @@
 # docker compose up                        serves ./trajectories on 127.0.0.1:9100
 # docker compose --profile monitoring up   adds Prometheus (9090) and Grafana (3000)
 # docker compose run --rm sandbox          runs a real agent against it (the demo profile)
+# Put RUN_AS="$(id -u):$(id -g)" in front if only you can read the logs.
 name: replay-service
 
 services:
@@ -9,10 +10,14 @@ services:
       context: .
       args:
         TOKENIZER: ${TOKENIZER:-}
+    user: ${RUN_AS:-10001:10001}
     ports:
       - ${PUBLISH_ADDRESS:-127.0.0.1}:${PUBLISH_PORT:-9100}:9100
     environment:
       REPLAY_PATHS: /trajectories
+      REPLAY_WATCH: "true"
+      # A catalog is private, so each user has one.
+      REPLAY_CATALOG: /tmp/catalog-${RUN_AS:-10001:10001}
       # These pass through from your shell when set. Any other option of `serve` can be added.
       REPLAY_API_KEY:
       REPLAY_WORKERS:
@@ -25,8 +30,7 @@ services:
       REPLAY_LOG_FORMAT:
     volumes:
       - ${TRAJECTORIES:-./trajectories}:/trajectories:ro
-      # Loaded recordings are spooled here. A tmpfs would keep them in memory.
-      - /tmp
+      - scratch:/tmp
     networks: [default, sandbox]
     read_only: true
     cap_drop: [ALL]
@@ -85,6 +89,9 @@ services:
       - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/replay-service.yml:ro
       - ./deploy/grafana/dashboards.yml:/etc/grafana/provisioning/dashboards/replay-service.yml:ro
       - ./helm/files/dashboard.json:/etc/grafana/dashboards/replay-service.json:ro
+
+volumes:
+  scratch:
 
 networks:
   # The agent has no route to the internet, so it cannot reach a real model by mistake.

@@ -7,14 +7,15 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Replicas share nothing, and any of them can answer any call.
-replicaCount: 2
+# More than one, or autoscaling, needs settings.deals (or REPLAY_DEALS in extraEnv), or settings.on-repeat: last.
+replicaCount: 1
 
 # Options of `replay-service serve`, by their names without the leading dashes. For example:
 #   inter-token-time: 20
 #   task: ["django__*"]
 settings:
   workers: 1
+  watch: true
   log-format: json
   shutdown-grace: 30 # the termination grace follows this; make it longer than your longest reply
   max-body-bytes: 67108864 # the Ingress's limit follows this
@@ -32,9 +33,13 @@ trajectories:
   subPath: "" # a folder in the claim
   existingConfigMap: ""
   files: {} # name: content, up to 1 MiB in all
-  initContainer: {} # image, command, env, ...; it fills /trajectories
-  # Helm cannot see into a claim or an init container's source. Change this to load them again.
+  initContainer: {} # image, command, env, ...; it fills /trajectories. With restartPolicy: Always it is a sidecar
+  # Change this to replace the pods, which runs the init container again.
   revision: ""
+
+# With a claim, attempts keep their numbers when the pod is replaced. It serves one replica.
+catalog:
+  existingClaim: ""
 
 journal:
   existingClaim: "" # all replicas may share it
@@ -52,7 +57,7 @@ resources:
   limits:
     memory: 2Gi
 
-# The volume for /tmp. Loaded recordings are spooled there, so it needs disk of about their size.
+# The volume for /tmp. Without a claim of its own the catalog is there, so it needs disk of about the recordings' size.
 tmp: {} # an emptyDir by default
 extraVolumes: []
 extraVolumeMounts: []

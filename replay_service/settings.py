@@ -79,6 +79,19 @@ class Settings:
             "serve sweep inspect import",
         ),
     ] = False
+    watch: Annotated[
+        bool, Option("Take in new, changed and removed logs while serving. Damaged ones are skipped.", None, "serve")
+    ] = False
+    catalog: Annotated[
+        Path | None,
+        Option(
+            "Keep the index of the logs in this file. A restart then reads only what changed, and attempts keep "
+            "their numbers.",
+            "FILE",
+            "serve",
+            in_chart=False,
+        ),
+    ] = None
 
     tokenizer: Annotated[
         str | None,
@@ -136,9 +149,15 @@ class Settings:
     ] = None
     on_repeat: Annotated[
         Literal["last", "next"] | None,
+        Option("If a request was recorded several times, serve its next reply each time, or its last. Default: next."),
+    ] = None
+    deals: Annotated[
+        str | None,
         Option(
-            "If a request was recorded several times, serve its last reply, or its next one each time. "
-            "Default: last, but next in a sweep with --job or --harbor."
+            "Share the deal of --on-repeat next with other replicas, through Valkey or Redis: redis://HOST:6379/0.",
+            "URL",
+            "serve",
+            secret=True,
         ),
     ] = None
     strict: Annotated[
@@ -258,6 +277,8 @@ class Settings:
             raise UserError(f"{asked} needs --upstream, the base URL of a real model")
         if self.paths and (self.upstream or self.output) and not self.forwards:
             raise UserError("--upstream and --output need --on-miss forward, --on-divergence forward or --live-from")
+        if self.deals and self.on_repeat == "last":
+            raise UserError("--deals has no use with --on-repeat last, which deals nothing")
         if self.output and self.workers > 1:
             raise UserError("--output needs --workers 1: one process sorts the calls into trajectories")
 

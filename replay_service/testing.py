@@ -74,7 +74,7 @@ class Replay:
             if self.is_recording:
                 self._check_recording()
         except httpx.HTTPError:
-            log = self._service.log()[-2000:] if self._service.log_path.exists() else ""
+            log = self._service.log()[-2000:]
             raise AssertionError(f"the replay service is no longer running\n{log}".strip()) from None
         if found := [f"{plural}: {count}" for plural, count in counts.items() if count]:
             incidents = list(self._incidents())[:_MOST_LISTED]

@@ -38,3 +38,25 @@ groups:
         annotations:
           summary: Calls are missing from the journal or the recording.
           description: The service's log gives the cause, such as a full or slow disk.
+
+      # The operator drops a pod that is gone from its targets, so there may be no `up` at all.
+      - alert: ReplayDown
+        expr: max by (namespace, job) (up{job="replay-service"}) == 0 or absent(up{job="replay-service"})
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: No replica of the service answers.
+          description: The service's log says why it does not start.
+
+      # A file that is still being copied clears by itself.
+      - alert: ReplayFilesSkipped
+        expr: >-
+          max by (namespace, job) (replay_skipped_files{job=~".+"}) > 0
+          or sum by (namespace, job) (increase(replay_reload_failures_total{job=~".+"}[2m])) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Some logs cannot be read, and are not served.
+          description: The service's log names each file, and what is wrong with it.

@@ -40,11 +40,29 @@ emptyDir: {}
 {{- end -}}
 {{- end }}
 
+{{/* Replicas that each deal by themselves would serve some attempts twice and others never. */}}
+{{- define "replay.checkReplicas" -}}
+{{- if or .Values.autoscaling.enabled (gt (int .Values.replicaCount) 1) -}}
+{{- $isExact := or .Values.settings.deals (eq (toString (get .Values.settings "on-repeat")) "last") -}}
+{{- range .Values.extraEnv -}}
+{{- $isExact = or $isExact (eq .name "REPLAY_DEALS") -}}
+{{- end -}}
+{{- if not $isExact -}}
+{{- fail "several replicas need settings.deals=redis://HOST:6379/0 to share their deal, or settings.on-repeat=last" -}}
+{{- else if .Values.catalog.existingClaim -}}
+{{- fail "catalog.existingClaim serves only one replica" -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
 {{/* What the service reads only at its start, and the pod's spec does not show. */}}
 {{- define "replay.checksum" -}}
-{{- $inputs := list .Values.trajectories.files (toString .Values.trajectories.revision) .Values.apiKey.value -}}
+{{- $inputs := list (toString .Values.trajectories.revision) .Values.apiKey.value -}}
+{{- if not .Values.settings.watch -}}
+{{- $inputs = append $inputs .Values.trajectories.files -}}
 {{- with .Values.trajectories.existingConfigMap -}}
 {{- $inputs = append $inputs (pick (lookup "v1" "ConfigMap" $.Release.Namespace .) "data" "binaryData") -}}
+{{- end -}}
 {{- end -}}
 {{- with .Values.apiKey.existingSecret -}}
 {{- $inputs = append $inputs (lookup "v1" "Secret" $.Release.Namespace . | dig "metadata" "resourceVersion" "") -}}

@@ -6,5 +6,5 @@ kind: PrometheusRule
 metadata:
   name: {{ include "replay.name" . }}
   labels: {{- merge (include "replay.labels" . | fromYaml) .Values.prometheusRule.labels | toYaml | nindent 4 }}
-spec: {{- .Files.Get "files/alerts.yml" | replace `job=~".+"` $release | fromYaml | toYaml | nindent 2 }}
+spec: {{- .Files.Get "files/alerts.yml" | replace `job="replay-service"` `job=~".+"` | replace `job=~".+"` $release | fromYaml | toYaml | nindent 2 }}
 {{- end }}

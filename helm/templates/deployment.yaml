@@ -1,4 +1,5 @@
 {{- $trajectories := include "replay.trajectories" . -}}
+{{- include "replay.checkReplicas" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -10,8 +11,12 @@ spec:
   {{- end }}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 300 }}
   strategy:
+    {{- if .Values.catalog.existingClaim }}
+    type: Recreate # a catalog serves one pod at a time
+    {{- else }}
     rollingUpdate:
       maxUnavailable: 0
+    {{- end }}
   selector:
     matchLabels: {{- include "replay.selector" . | nindent 6 }}
   template:
@@ -48,6 +53,8 @@ spec:
               {{- /* Kubernetes expands $(NAME) in a value, and reads $$ as $. */}}
               value: {{ include "replay.text" $value | replace "$" "$$" | quote }}
             {{- end }}
+            - name: REPLAY_CATALOG
+              value: {{ empty .Values.catalog.existingClaim | ternary "/tmp" "/catalog" }}/catalog
             {{- if $trajectories }}
             - name: REPLAY_PATHS
               value: /trajectories
@@ -102,6 +109,10 @@ spec:
             - name: journal
               mountPath: /journal
             {{- end }}
+            {{- if .Values.catalog.existingClaim }}
+            - name: catalog
+              mountPath: /catalog
+            {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -114,6 +125,10 @@ spec:
         {{- end }}
         {{- with .Values.journal.existingClaim }}
         - name: journal
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+        {{- end }}
+        {{- with .Values.catalog.existingClaim }}
+        - name: catalog
           persistentVolumeClaim: {claimName: {{ quote . }}}
         {{- end }}
         {{- with .Values.extraVolumes }}

@@ -1,8 +1,10 @@
 """The files under the paths that a user named: each real file once, in a fixed order."""
 
+import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from replay_service.agents import PROFILES
 from replay_service.files.atomic import DRAFT_PREFIX
@@ -13,41 +15,43 @@ _NEVER_LOGS = (".git", "node_modules", *(name for profile in PROFILES for name i
 Skip = Callable[[Path, str], None]
 
 
-def find_files(paths: Sequence[Path], skip: Skip) -> dict[Path, bool]:
-    """Each file, and whether the user named it rather than a folder above it."""
-    real_files: dict[Path, Path] = {}
-    named: set[Path] = set()
-    folders: set[Path] = set()
-    for path in paths:
-        try:
-            mode = path.stat().st_mode
-        except OSError as error:
-            raise LogError(path, None, f"cannot be read: {error.strerror}") from None
-        if stat.S_ISDIR(mode):
-            for file in _walk(path, folders, skip):
-                real_files.setdefault(file.resolve(), file)
-        elif stat.S_ISREG(mode):
-            named.add(real_files.setdefault(path.resolve(), path))
-        else:
-            raise LogError(path, None, "is a pipe or a device: save its content to a file first")
-    return {path: path in named for path in real_files.values()}
+class FoundFile(NamedTuple):
+    is_named: bool  # by the user, rather than a folder above it
+    stamp: str  # it changes when the file does
 
 
-def _walk(root: Path, seen: set[Path], skip: Skip) -> Iterator[Path]:
-    waiting = [root]
+def find_files(paths: Sequence[Path], skip: Skip) -> dict[Path, FoundFile]:
+    files: dict[Path, FoundFile] = {}
+    by_real_name: dict[str, Path] = {}
+    folders: set[str] = set()
+    for root in paths:
+        for path, real_name, status in _walk(root, folders, skip):
+            first = by_real_name.setdefault(real_name, path)
+            if first is path or path is root:
+                files[first] = FoundFile(path is root, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+    return files
+
+
+def _walk(root: Path, seen: set[str], skip: Skip) -> Iterator[tuple[Path, str, os.stat_result]]:
+    waiting: list[tuple[Path, str | None]] = [(root, None)]  # with its real name, unless it may be a link
     while waiting:
-        path = waiting.pop()
+        path, real_name = waiting.pop()
         try:
-            mode = path.stat().st_mode
+            mode = (status := path.stat()).st_mode
             if path is not root and _is_left_out(path.name, stat.S_ISDIR(mode)):
                 continue
+            real_name = real_name or os.path.realpath(path)
             if stat.S_ISREG(mode):
-                yield path
+                yield path, real_name, status
             elif not stat.S_ISDIR(mode):
+                if path is root:
+                    raise LogError(path, None, "is a pipe or a device: save its content to a file first")
                 skip(path, "not a regular file")
-            elif path.resolve() not in seen:
-                seen.add(path.resolve())
-                waiting += sorted(path.iterdir(), reverse=True)
+            elif real_name not in seen:
+                seen.add(real_name)
+                with os.scandir(path) as entries:
+                    names = sorted(((entry.name, entry.is_symlink()) for entry in entries), reverse=True)
+                waiting += [(path / name, None if is_link else f"{real_name}/{name}") for name, is_link in names]
         except OSError as error:
             if path is root:
                 raise LogError(path, None, f"cannot be read: {error.strerror}") from None

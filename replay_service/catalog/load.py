@@ -54,39 +54,40 @@ def load(
 ) -> Iterator[Trajectory]:
     """Every trajectory under `paths`, one at a time and in a fixed order. Raises UserError, also for none at all."""
     settings = Settings(paths=tuple(paths), include_errored=include_errored, skip_damaged=skip_damaged)
-    for _, trajectories in sources_in(settings, report, progress):
-        yield from trajectories
-
-
-def sources_in(
-    settings: Settings, report: LoadReport, progress: Progress = iter
-) -> Iterator[tuple[Path, Iterator[Trajectory]]]:
-    """Each file with its trajectories, which are to be read before the next file."""
-    named = find_files(settings.paths, lambda path, reason: report.skipped.append((path, reason)))
-    neighbours, known = LoadedFiles(named), report.read.total()
-
-    def trajectories_in(path: Path) -> Iterator[Trajectory]:
-        try:
-            found = _load_file(path, neighbours, report, settings.include_errored)
-            # A file that is skipped must not have been served in part.
-            for format_name, trajectory in list(found) if settings.skip_damaged else found:
-                report.read[format_name] += 1
-                yield trajectory
-        except recognition.NotALog as error:
-            if named[path]:
-                formats = ", ".join(reader.name for reader in recognition.READERS)
-                raise LogError(path, error.line, f"{error.cause} (formats: {formats})") from None
-            report.passed_over.append((path, NOT_A_LOG if error.line else error.cause))
-        except LogError as error:
-            is_foreign = isinstance(error, recognition.UnknownForm)
-            if not settings.skip_damaged and (named[path] or not is_foreign):
-                raise UserError(f"{error}. {_WAY_ROUND}" if len(named) > 1 or not named[path] else str(error)) from None
-            report.skipped.append((path, f"{_UNREADABLE if is_foreign else _DAMAGED}{error}"))
-
-    for path in progress(list(named)):
-        yield path, trajectories_in(path)
+    files = find_files(paths, lambda path, reason: report.skipped.append((path, reason)))
+    neighbours, known = LoadedFiles(files), report.read.total()
+    for path in progress(list(files)):
+        skipped = len(report.skipped)
+        found = trajectories_in(path, files[path].is_named, neighbours, report, settings)
+        if skip_damaged:  # a file that is skipped must not have been taken in part
+            whole = list(found)
+            found = iter([] if LoadReport(skipped=report.skipped[skipped:]).unread else whole)
+        yield from found
     if report.read.total() == known:
-        raise UserError(_nothing_left(settings.paths, [*report.skipped, *report.passed_over]))
+        raise nothing_left(paths, report)
+
+
+def trajectories_in(
+    path: Path, is_named: bool, neighbours: LoadedFiles, report: LoadReport, settings: Settings
+) -> Iterator[Trajectory]:
+    """If the file then is among `report.unread`, those that came are to be dropped."""
+    formats: Counter[str] = Counter()
+    try:
+        for format_name, trajectory in _load_file(path, neighbours, report, settings.include_errored):
+            formats[format_name] += 1
+            yield trajectory
+        report.read += formats
+    except recognition.NotALog as error:
+        if is_named:
+            names = ", ".join(reader.name for reader in recognition.READERS)
+            raise LogError(path, error.line, f"{error.cause} (formats: {names})") from None
+        report.passed_over.append((path, NOT_A_LOG if error.line else error.cause))
+    except LogError as error:
+        is_foreign = isinstance(error, recognition.UnknownForm)
+        if not settings.skip_damaged and (is_named or not is_foreign):
+            is_alone = is_named and len(settings.paths) == 1
+            raise UserError(str(error) if is_alone else f"{error}. {_WAY_ROUND}") from None
+        report.skipped.append((path, f"{_UNREADABLE if is_foreign else _DAMAGED}{error}"))
 
 
 def _load_file(
@@ -133,10 +134,11 @@ def _has_marker(trajectory: Trajectory) -> bool:
     return any(message.role == "user" and _TASK_MARKER.search(message.text) for message in opening)
 
 
-def _nothing_left(paths: Sequence[Path], skipped: Sequence[tuple[Path, str]]) -> str:
+def nothing_left(paths: Sequence[Path], report: LoadReport) -> UserError:
+    skipped = [*report.skipped, *report.passed_over]
     headline = f"nothing to serve in {', '.join(map(str, paths))}"
     if not skipped:
-        return f"{headline}: no files"
+        return UserError(f"{headline}: no files")
     counts = Counter(reason for _, reason in skipped)
     examples = {reason: path for path, reason in reversed(skipped)}
     lines = [
@@ -145,4 +147,4 @@ def _nothing_left(paths: Sequence[Path], skipped: Sequence[tuple[Path, str]]) ->
     ]
     if len(counts) > _REASONS_SHOWN:
         lines.append(f"  and more, for {len(counts) - _REASONS_SHOWN} other reasons")
-    return "\n".join([f"{headline}. Skipped:", *lines])
+    return UserError("\n".join([f"{headline}. Skipped:", *lines]))

@@ -44,6 +44,9 @@ class LoadedFiles:
         reader = self._readers[path] = self._readers.get(path) or recognition.recognise(path)
         return reader
 
+    def is_recognised(self, path: Path) -> bool:
+        return self._readers.get(path) is not None
+
     def reader_of(self, path: Path) -> Reader | None:
         if path not in self._readers:
             try:

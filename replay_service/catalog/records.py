@@ -15,7 +15,7 @@ class Recording(Struct, kw_only=True, gc=False):
     number: int = 0  # in this catalog
     id: str  # the same on every replica
     own_names: tuple[str, ...]  # by which it can be pinned: its instance id first, if it has one
-    own_attempt: int | None
+    own_attempt: int | None  # as its file says
     turns: int  # main turns
     length: int  # all turns
     session: str | None
@@ -37,9 +37,10 @@ class Recording(Struct, kw_only=True, gc=False):
 
     # These depend on the other recordings.
     names: tuple[str, ...] = ()  # a sub-agent's run has its parent's first
+    kept_attempt: int | None = None  # the number that it was once given, and keeps
     attempt: int = -1  # -1: it has no main turn, and belongs to every attempt
     is_sub_agent: bool = False  # it belongs to the attempt of another recording
-    family: int = 0  # equal for the recordings of one session of an agent
+    family: int = 0  # equal for the recordings of one session of an agent, and on every replica
     is_served: bool = False  # --task and --exclude-task leave it in
 
     @property
@@ -62,6 +63,16 @@ class Recording(Struct, kw_only=True, gc=False):
     def is_unowned(self) -> bool:
         """It has only errors or other routes' calls, and names no task. Any task may ask for it."""
         return not self.turns and not self.has_id
+
+
+class Source(Struct, array_like=True, gc=False):
+    """A file as it was when it was read."""
+
+    stamp: str  # its size and times
+    is_unread: bool = False
+    reader: str = ""  # empty if it is no log
+    setting: int = 0  # a digest of what other files said about it
+    folder: str | None = None  # if anything in there changes, it is read again
 
 
 class RecordedCall(Struct, frozen=True, gc=False):

@@ -4,8 +4,12 @@ import os
 import sqlite3
 import tempfile
 import threading
+import time
+import weakref
+from array import array
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from fnmatch import fnmatchcase
 from itertools import count
 from pathlib import Path
@@ -17,8 +21,9 @@ from replay_service import jsontext
 from replay_service.catalog.attempts import link
 from replay_service.catalog.indexing import Rows, delegated_prompts
 from replay_service.catalog.keys import Keys, hash_key
-from replay_service.catalog.load import LoadReport, sources_in
-from replay_service.catalog.records import Context, RecordedCall, Recording
+from replay_service.catalog.load import LoadReport, nothing_left
+from replay_service.catalog.records import Context, RecordedCall, Recording, Source
+from replay_service.catalog.syncing import Sync
 from replay_service.errors import UserError
 from replay_service.identity import History, digest
 from replay_service.secrets import REDACTED
@@ -27,9 +32,18 @@ from replay_service.trajectory import Fields, Kept, Message, Tool, Trajectory, T
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
+APPLICATION_ID = int.from_bytes(b"RPLY")
+_SAVE_SECONDS = 2.0
 _CALL_COLUMNS = ", ".join(f'"{name}"' for name in RecordedCall.__struct_fields__[1:])
 _SCHEMA = f"""
+BEGIN;
+CREATE TABLE state (maker, generation, served, is_linked);
+INSERT INTO state VALUES (0, 0, 0, 1);
+CREATE TABLE sources (name PRIMARY KEY, json) WITHOUT ROWID;
+-- Each recording's attempt number. A row outlives its recording, which gets the number again if it comes back.
+CREATE TABLE attempts (task, attempt, source, answers, recording UNIQUE);
+CREATE INDEX attempts_by_task ON attempts (task, recording);
 CREATE TABLE recordings (number INTEGER PRIMARY KEY AUTOINCREMENT, id UNIQUE, source, examples, summary, header,
                          first_item, last_item, first_thread, last_thread);
 CREATE INDEX recordings_by_source ON recordings (source);
@@ -45,13 +59,15 @@ CREATE INDEX calls_by_position ON calls (task, position);
 CREATE INDEX calls_by_count ON calls (task, count);
 CREATE INDEX calls_by_recording ON calls (recording, "index");
 CREATE INDEX calls_by_response ON calls (response_id) WHERE response_id IS NOT NULL;
--- The rest is found by its content, and so does no harm once its recording is gone.
-CREATE TABLE shared (digest INTEGER PRIMARY KEY, json);
 CREATE TABLE names (name, task, PRIMARY KEY (name, task)) WITHOUT ROWID;
-CREATE TABLE delegated (prompt INTEGER PRIMARY KEY);
+CREATE TABLE delegated (prompt, recording, PRIMARY KEY (prompt, recording)) WITHOUT ROWID;
+CREATE INDEX delegated_by_recording ON delegated (recording);
+CREATE TABLE shared (digest INTEGER PRIMARY KEY, json);  -- found by its content, so it may outlive its recordings
 CREATE TABLE redacted (opening INTEGER PRIMARY KEY, head, tail, text);
 CREATE INDEX redacted_by_head ON redacted (head, tail);
 PRAGMA user_version = {VERSION};
+PRAGMA application_id = {APPLICATION_ID};
+COMMIT;
 """
 
 
@@ -69,29 +85,46 @@ class RecordedHistory(NamedTuple):
 class Catalog:
     """Threads may share it. Without a `path`, SQLite keeps it in a temporary file that has no name."""
 
-    def __init__(self, settings: Settings, path: Path | None = None) -> None:
+    def __init__(self, settings: Settings, path: Path | None = None, exists: bool = False) -> None:
+        """Unless it `exists`, an empty one takes the place of whatever is at `path`."""
         self.keys = Keys(settings)
         self._settings, self._path = settings, path
         self._lock = threading.RLock()
-        self._database = self._connect()
-        self._database.executescript(_SCHEMA)
+        self._saved_at = time.monotonic()
+        with self._storage_errors():
+            if path and not exists:
+                _create_private(path)
+            self._database = self._connect()
+            self._close = weakref.finalize(self, self._database.close)
+            if not exists:
+                self._database.executescript(_SCHEMA)
 
     @classmethod
-    def of(cls, settings: Settings, report: LoadReport | None = None, path: Path | None = None) -> Self:
+    def of(
+        cls, settings: Settings, report: LoadReport | None = None, path: Path | None = None, exists: bool = False
+    ) -> Self:
         """With all that `settings.paths` holds. Raises UserError, also if that is nothing."""
-        catalog = cls(settings, path)
+        catalog, report = cls(settings, path, exists), report or LoadReport()
         try:
-            with catalog.changing():
-                for source, trajectories in sources_in(settings, report or LoadReport()):
-                    catalog.add(source, trajectories)
-            recordings = catalog._all()
-            if not any(map(catalog._is_wanted, recordings)):
-                raise UserError(
-                    f"nothing to serve: --task and --exclude-task leave none of {len(recordings)} recordings"
-                )
+            Sync(catalog, settings, report).run(in_steps=path is not None)
+            if not catalog.served or settings.task or settings.exclude_task:
+                if not (recordings := catalog._all()):
+                    raise nothing_left(settings.paths, report)
+                if not any(map(catalog._is_wanted, recordings)):
+                    raise UserError(
+                        f"nothing to serve: --task and --exclude-task leave none of {len(recordings)} recordings"
+                    )
         except BaseException:
             catalog.close()
             raise
+        return catalog
+
+    @classmethod
+    def snapshot(cls, settings: Settings, path: Path) -> Self:
+        """It shows the file as it is now, whatever is changed later. It closes once nothing refers to it."""
+        catalog = cls(settings, path, exists=True)
+        with catalog._storage_errors():
+            catalog._database.executescript("BEGIN; SELECT * FROM state")
         return catalog
 
     def __enter__(self) -> Self:
@@ -102,36 +135,84 @@ class Catalog:
 
     def close(self) -> None:
         with self._lock:
-            self._database.close()
+            self._close()
 
-    def reconnect(self) -> None:
-        """After a fork, for a catalog with a path that was closed before it."""
-        self._database = self._connect()
+    def copy_to(self, path: Path) -> None:
+        """In small steps, between which look-ups go on."""
+        draft = Path(f"{path}-draft-{os.getpid()}")
+        with self._storage_errors():
+            _create_private(draft)
+            with closing(sqlite3.connect(draft)) as copy:
+                copy.execute("PRAGMA synchronous = OFF")
+                self._database.backup(copy, pages=64, progress=lambda *_: time.sleep(0))
+                copy.execute("PRAGMA journal_mode = WAL")
+            delete_files(path, "-wal", "-shm")
+            draft.replace(path)
+
+    def checkpoint(self) -> None:
+        """Moves the changes from the write-ahead log into the file, once the snapshots from before them are closed."""
+        with self._storage_errors():
+            self._database.executescript("PRAGMA busy_timeout = 2000; PRAGMA wal_checkpoint(FULL)")
+
+    @property
+    def generation(self) -> int:
+        """It grows with each change."""
+        return int(self._rows("SELECT generation FROM state")[0][0])
+
+    @property
+    def served(self) -> int:
+        return int(self._rows("SELECT served FROM state")[0][0])
+
+    @property
+    def is_linked(self) -> bool:
+        """False after a change that was killed when it had saved some progress."""
+        return bool(self._rows("SELECT is_linked FROM state")[0][0])
+
+    def sources(self) -> dict[str, Source]:
+        rows = self._rows("SELECT name, json FROM sources")
+        return {os.fsdecode(name): jsontext.loads_as(data, Source) for name, data in rows}
 
     # Changing
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Readers see all of the changes or none. Attempts are numbered at the end, when all parents are there."""
-        try:
-            with self._lock, self._database:
-                self._database.execute("BEGIN IMMEDIATE")
-                yield
+        """Snapshots see all of the changes or none. Attempts are numbered at the end, when all parents are there."""
+        with self._storage_errors(), self._lock, self._database:
+            self._database.execute("BEGIN IMMEDIATE")
+            yield
+            if not self.is_linked:
                 self._link()
-        except sqlite3.OperationalError as error:
-            place = self._path or f"{tempfile.gettempdir()} (set TMPDIR)"
-            raise UserError(f"cannot keep the catalog in {place}: {error}") from None
+
+    def save_progress(self) -> None:
+        """Now and then, commit the change so far. Only for a catalog that nobody reads yet."""
+        if time.monotonic() > self._saved_at + _SAVE_SECONDS:
+            self._rows("COMMIT")
+            self._rows("BEGIN IMMEDIATE")
+            self._saved_at = time.monotonic()
+
+    def inherit(self, maker: int, attempts: Iterable[Sequence[object]]) -> None:
+        """Take over the attempt numbers of the catalog that this one replaces."""
+        with self.changing():
+            self._rows("UPDATE state SET maker = ?", maker)
+            self._database.executemany("INSERT INTO attempts VALUES (?,?,?,?,NULL)", attempts)
+
+    def note(self, source: Path, facts: Source) -> None:
+        self._rows("INSERT INTO sources VALUES (?, ?)", os.fsencode(source), jsontext.dumps_struct(facts))
 
     def add(self, source: Path, trajectories: Iterable[Trajectory]) -> None:
         for trajectory in trajectories:
             self._insert(os.fsencode(source), trajectory)
 
     def remove(self, source: Path) -> None:
+        self._rows("DELETE FROM sources WHERE name = ?", os.fsencode(source))
         query = (
             "DELETE FROM recordings WHERE source = ? RETURNING number, first_item, last_item, first_thread, last_thread"
         )
         for number, *spans in self._rows(query, os.fsencode(source)):
+            self._rows("UPDATE state SET is_linked = 0")
+            self._rows("UPDATE attempts SET recording = NULL WHERE recording = ?", number)
             self._rows("DELETE FROM calls WHERE recording = ?", number)
+            self._rows("DELETE FROM delegated WHERE recording = ?", number)
             self._rows("DELETE FROM items WHERE place BETWEEN ? AND ?", *spans[:2])
             self._rows("DELETE FROM threads WHERE number BETWEEN ? AND ?", *spans[2:])
 
@@ -142,6 +223,8 @@ class Catalog:
         recording, many = rows.recording, self._database.executemany
         ids = (hash_key(f"{recording.id}\n{copy}")[-20:] for copy in count(1))
         recording.id = next(id_ for id_ in ids if not self._rows("SELECT 1 FROM recordings WHERE id = ?", id_))
+        self._rows("UPDATE state SET is_linked = 0")
+        recording.kept_attempt = self._claim_attempt(rows, source)
         header = jsontext.dumps_struct(replace(trajectory, turns=(), trailing=()))
         spans = item, item + len(rows.items) - 1, thread, thread + len(rows.threads) - 1
         summary = jsontext.dumps_struct(recording)
@@ -159,30 +242,53 @@ class Catalog:
         many("INSERT INTO threads VALUES (?,?,?,?,?,?)", [(each.number, *each.columns()) for each in rows.threads])
         many(f"INSERT INTO calls VALUES ({_marks(RecordedCall.__struct_fields__)})", map(astuple, rows.calls))
         many("INSERT OR IGNORE INTO shared VALUES (?, ?)", rows.values.items())
-        many("INSERT OR IGNORE INTO delegated VALUES (?)", [[digest(p)] for p in delegated_prompts(trajectory.turns)])
+        prompts = delegated_prompts(trajectory.turns)
+        many("INSERT OR IGNORE INTO delegated VALUES (?, ?)", [(digest(prompt), number) for prompt in prompts])
         for opening, text in rows.redacted.items():
             pieces = _as_bytes(text).split(REDACTED.encode())
             self._rows(
                 "INSERT OR IGNORE INTO redacted VALUES (?,?,?,?)", opening, pieces[0], pieces[-1], _as_bytes(text)
             )
 
+    def _claim_attempt(self, rows: Rows, source: bytes) -> int | None:
+        """The number of a recording that is gone: one with the same replies, or with fewer of them in the same file."""
+        answers = array("q", (call.answer for call in rows.calls if call.kind == "main" and not call.is_unsent))
+        query = """SELECT rowid, attempt, answers FROM attempts
+            WHERE task = ?1 AND recording IS NULL AND attempt IS NOT NULL
+              AND (answers = ?2 OR source = ?3 AND answers = substr(?2, 1, length(answers)))
+            ORDER BY length(answers) DESC, source != ?3, attempt LIMIT 1"""
+        row, attempt, _ = next(iter(self._rows(query, rows.task, answers.tobytes(), source)), (None, None, None))
+        values = row, rows.task, attempt, source, answers.tobytes(), rows.recording.number
+        self._rows(
+            "REPLACE INTO attempts (rowid, task, attempt, source, answers, recording) VALUES (?,?,?,?,?,?)", *values
+        )
+        return None if attempt is None else int(attempt)
+
     def _link(self) -> None:
-        recordings = self._all()
+        recordings, given = self._all(), defaultdict[int, set[int]](set)
+        for task, attempt in self._rows("SELECT task, attempt FROM attempts WHERE attempt IS NOT NULL"):
+            given[task].add(attempt)
         before = list(map(astuple, recordings))
-        link(recordings)
+        link(recordings, given)
+        names: set[tuple[int, int]] = set()
         for recording, old in zip(recordings, before, strict=True):
             recording.is_served = recording.is_unowned or self._is_wanted(recording)
             if astuple(recording) != old:
+                number = recording.number
                 self._rows(
-                    "UPDATE recordings SET summary = ? WHERE number = ?",
-                    jsontext.dumps_struct(recording),
-                    recording.number,
+                    "UPDATE recordings SET summary = ? WHERE number = ?", jsontext.dumps_struct(recording), number
                 )
-                names = [*map(digest, recording.names), recording.opening] if not recording.is_unowned else []
+                self._rows("UPDATE attempts SET attempt = ? WHERE recording = ?", recording.kept_attempt, number)
+            if not recording.is_unowned:
                 task = digest(recording.own_names[0])
-                self._database.executemany(
-                    "INSERT OR IGNORE INTO names VALUES (?, ?)", [(name, task) for name in names]
-                )
+                names.update((name, task) for name in [*map(digest, recording.names), recording.opening])
+        stored = set(self._rows("SELECT name, task FROM names"))
+        self._database.executemany("DELETE FROM names WHERE name = ? AND task = ?", stored - names)
+        self._database.executemany("INSERT INTO names VALUES (?, ?)", sorted(names - stored))
+        self._rows("DELETE FROM attempts WHERE recording IS NULL AND attempt IS NULL")
+        self._rows("DELETE FROM redacted WHERE NOT EXISTS (SELECT 1 FROM calls WHERE calls.opening = redacted.opening)")
+        served = sum(recording.is_served for recording in recordings)
+        self._rows("UPDATE state SET generation = generation + 1, served = ?, is_linked = 1", served)
 
     def _is_wanted(self, recording: Recording) -> bool:
         def is_among(globs: Sequence[str]) -> bool:
@@ -336,18 +442,38 @@ class Catalog:
         with self._lock:
             return self._database.execute(query, values).fetchall()
 
+    @contextmanager
+    def _storage_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.DatabaseError, OSError) as error:
+            place = self._path or f"{tempfile.gettempdir()} (set TMPDIR)"
+            raise UserError(f"cannot keep the catalog in {place}: {error}") from None
+
     def _connect(self) -> sqlite3.Connection:
         try:
             tempfile.gettempdir()
+            nameless = ""
         except FileNotFoundError:  # no folder is writable
-            name: Path | str = self._path or ":memory:"
-        else:
-            name = self._path or ""
-        database = sqlite3.connect(name, timeout=30, isolation_level=None, check_same_thread=False)
-        database.executescript("PRAGMA cache_size = -16000; PRAGMA synchronous = OFF")
+            nameless = ":memory:"
+        name = f"{self._path.absolute().as_uri()}?mode=rw" if self._path else nameless
+        database = sqlite3.connect(name, timeout=3600, isolation_level=None, check_same_thread=False, uri=True)
+        safety = "NORMAL" if self._settings.catalog else "OFF"
+        database.executescript(f"PRAGMA cache_size = -16000; PRAGMA synchronous = {safety}")
         if self._path:
-            database.execute("PRAGMA journal_mode = WAL")
+            database.executescript("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 4000000")
         return database
+
+
+def delete_files(path: Path, *suffixes: str) -> None:
+    for suffix in suffixes:
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+
+
+def _create_private(path: Path) -> None:
+    """SQLite gives its other files the same mode."""
+    delete_files(path, "", "-wal", "-shm")
+    path.touch(0o600, exist_ok=False)
 
 
 def _item_in(data: bytes) -> Message | Kept | Turn:

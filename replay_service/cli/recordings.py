@@ -26,7 +26,7 @@ from replay_service.trajectory import Kept, Message, Opaque, Reasoning, Text, Tr
 _EXAMPLES = 3  # files named for each reason to skip
 _PROBLEMS = {
     "missing id": "a request finds it by its task text, or by its sha1: name in the URL or a header",
-    "duplicate id": "the task has several attempts. The last is served, unless you give --on-repeat next or name one",
+    "duplicate id": "the task has several attempts. They are served in turn, unless a call names one",
     "shared text": "another task has the same prompt, so a call must name its id, as in /instances/ID/v1",
     "missing usage": "those turns report 0 tokens",
     "rebuilt turns": "the log does not hold them verbatim, so their bytes may differ from the model's",

@@ -81,6 +81,7 @@ def _announce(service: "Service", url: str) -> None:
     key = ' -H "Authorization: Bearer $REPLAY_API_KEY"' if service.settings.api_key else ""
     print(
         f"Serving {counted(len(recordings), 'trajectory', 'trajectories')}. Point your agent here:\n\n"
-        f"{exports}\n\nOr try it:\n\n  curl -N {url}/v1/chat/completions {flags}{key} -d {shlex.quote(body)}\n",
+        f"{exports}\n\nSee the tasks and any misses at {url}/ or try it:\n\n"
+        f"  curl -N {url}/v1/chat/completions {flags}{key} -d {shlex.quote(body)}\n",
         flush=True,
     )

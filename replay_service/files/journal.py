@@ -59,7 +59,7 @@ class JournalLine(Struct, omit_defaults=True):
     format: str | None = None
     version: int | None = None
     call: JournalCall | None = None
-    dropped: int | None = None  # calls that are missing here, because the disk fell behind or was full
+    dropped: int | None = None  # calls that are missing here, because the disk was slow or full, or a worker was killed
 
 
 def read(folder: Path, warn: Callable[[str], None]) -> Iterator[JournalCall]:

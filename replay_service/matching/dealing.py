@@ -1,93 +1,100 @@
 """Deals the replies of a request that was recorded several times. It is the only state that matching has."""
 
-import os
-import sqlite3
-import tempfile
-import threading
-from pathlib import Path
+import asyncio
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from cachetools import LRUCache
-
-from replay_service import jsontext
-from replay_service.catalog.records import RecordedCall
 from replay_service.catalog.store import Found
-from replay_service.errors import UserError
+from replay_service.identity import digest
+from replay_service.matching.counts import Counts, CountsUnreachable
 from replay_service.matching.finding import narrowed
 from replay_service.matching.query import Query
+from replay_service.memo import Memo
 
-_REMEMBERED_SESSIONS = 5000  # one that is forgotten here costs a query
-_SCHEMA = """
-CREATE TABLE dealt (run, call, times, PRIMARY KEY (run, call)) WITHOUT ROWID;
-CREATE TABLE sessions (session, family, PRIMARY KEY (session, family)) WITHOUT ROWID;
-"""
+_REMEMBERED_SESSIONS = 5000  # one that is forgotten here costs a look-up
+_HANG_UP_SECONDS = 0.01
+
+
+class Deal(NamedTuple):
+    found: Found
+    counted: Mapping[int, int] = {}  # what it added to the counts
 
 
 class Dealer:
-    """The counts are in SQLite, which lets a replica's workers share them, and survives the death of one."""
+    """Each reply has a count, for each run label. A round is over when none of a request's replies is at 0."""
 
-    def __init__(self, workers: int) -> None:
-        try:
-            self._folder = tempfile.TemporaryDirectory(prefix="replay-service-deals-") if workers > 1 else None
-        except OSError as error:
-            raise UserError(f"--on-repeat next with several workers needs a temporary folder: {error}") from None
-        self._connections: dict[int, sqlite3.Connection] = {}  # by process
-        self._lock = threading.Lock()
-        self._noted: LRUCache[tuple[str, int], bool] = LRUCache(_REMEMBERED_SESSIONS)
-        self._database().executescript(_SCHEMA)
-        if self._folder:  # a connection must not cross a fork
-            self._connections.popitem()[1].close()
+    def __init__(self, counts: Counts, is_paced: bool) -> None:
+        self.counts, self._is_paced = counts, is_paced
+        self._noted: Memo[bool] = Memo(_REMEMBERED_SESSIONS)
 
-    def deal(self, query: Query, equals: list[Found]) -> Found:
-        """The one that this run label has had least often. A session stays with the recordings that it has had."""
-        if len(equals) == 1 and not query.session:
-            return equals[0]
-        run, session = _label(query.pin.run), query.session and _label((query.pin.run, query.session))
-        with self._lock:
-            if len(equals) == 1 and (session, equals[0].recording.family) in self._noted:
-                return equals[0]
-            with self._database() as database:
-                database.execute("BEGIN IMMEDIATE")
-                had = {
-                    family for (family,) in database.execute("SELECT family FROM sessions WHERE session = ?", [session])
-                }
-                span = run, equals[0].call.number, equals[-1].call.number
-                times = dict(
-                    database.execute("SELECT call, times FROM dealt WHERE run = ? AND call BETWEEN ? AND ?", span)
-                )
-                choices = narrowed(equals, lambda each: each.recording.family in had)
-                dealt = min(choices, key=lambda each: times.get(each.call.number, 0))
-                if len(equals) > 1:
-                    self._count(run, dealt.call, 1)
-                if session:
-                    database.execute("INSERT OR IGNORE INTO sessions VALUES (?, ?)", [session, dealt.recording.family])
-                    self._noted[session, dealt.recording.family] = True
-        return dealt
+    async def deal(self, query: Query, equals: list[Found]) -> Deal:
+        """Raises CountsUnreachable, unless there is only one."""
+        if len(equals) == 1:
+            await self._note(query, equals[0])
+            return Deal(equals[0])
+        # An agent that hangs up and asks again at once may be here before its reply has been taken back.
+        if deal := await self._try(query, equals, may_start_round=not self._is_paced):
+            return deal
+        await asyncio.sleep(_HANG_UP_SECONDS)
+        deal = await self._try(query, equals, may_start_round=True)
+        assert deal
+        return deal
 
-    def take_back(self, run: str | None, call: RecordedCall) -> None:
+    async def take_back(self, deal: Deal) -> None:
         """The reply did not arrive, so it is dealt again."""
-        with self._lock:
-            self._count(_label(run), call, -1)
+        if deal.counted:
+            await self.counts.add({key: -amount for key, amount in deal.counted.items()})
 
-    def close(self) -> None:
-        if connection := self._connections.pop(os.getpid(), None):
-            connection.close()
-        if self._folder:
-            self._folder.cleanup()
+    async def _try(self, query: Query, equals: list[Found], may_start_round: bool) -> Deal | None:
+        keys, places = _keys_of(query, equals), range(len(equals))
+        lasts = [digest([key]) for key in keys]  # these hold the order in which the replies were last dealt
+        families = [_family_key(query, found) for found in equals] if query.session else []
+        own = [digest([query.session, key]) for key in keys] if query.session else []
+        deal = None
 
-    def _count(self, run: str, call: RecordedCall, change: int) -> None:
-        query = "INSERT INTO dealt VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET times = times + excluded.times"
-        self._database().execute(query, [run, call.number, change])
+        def choose(counts: Mapping[int, int]) -> Mapping[int, int]:
+            nonlocal deal
 
-    def _database(self) -> sqlite3.Connection:
-        if os.getpid() not in self._connections:
-            # With no name, SQLite keeps 2 MB in memory and the rest in a temporary file of its own.
-            path = Path(self._folder.name, "deals") if self._folder else ""
-            connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
-            connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL")
-            self._connections[os.getpid()] = connection
-        return self._connections[os.getpid()]
+            def stays(n: int) -> bool:
+                """A session stays with its recordings. If it repeats a first request, that is another run's."""
+                return counts[families[n]] > 0 and bool(equals[n].call.turn or counts[own[n]] <= 0)
+
+            choices = narrowed(list(places), stays) if families else places
+            place = min(choices, key=lambda n: (counts[keys[n]], counts[lasts[n]]))
+            rounds = max(0, min(counts[key] for key in keys))
+            if rounds and not may_start_round:
+                deal = None
+                return {}
+            counted = dict.fromkeys([keys[place], *families[place : place + 1], *own[place : place + 1]], 1)
+            counted[lasts[place]] = max(counts[key] for key in lasts) + 1 - counts[lasts[place]]
+            deal = Deal(equals[place], counted)
+            # Whole rounds are taken off, so that an attempt that is loaded later has none to make up for.
+            changes = Counter(dict.fromkeys(keys, -rounds))
+            changes.update(deal.counted)
+            return changes
+
+        await self.counts.change([*keys, *lasts, *families, *own], choose)
+        return deal
+
+    async def _note(self, query: Query, found: Found) -> None:
+        if query.session and not self._noted.find(key := _family_key(query, found)):
+            try:
+                await self.counts.change([key], lambda counts: {key: 1})
+            except CountsUnreachable:
+                return  # its next call tries again
+            self._noted.get(key, lambda: True)
 
 
-def _label(value: object) -> str:
-    """Of a fixed length, whatever a client sends."""
-    return jsontext.short_hash(value)
+def _keys_of(query: Query, equals: list[Found]) -> list[int]:
+    """Made of the calls' content, so they are the same on every replica and after every reload."""
+    copies: Counter[tuple[int, int, int]] = Counter()
+    scope, keys = digest([query.pin.run, query.pin.attempt]), []
+    for call, _ in equals:
+        copies[content := (call.task, call.request, call.answer)] += 1
+        keys.append(digest([scope, *content, copies[content]]))
+    return keys
+
+
+def _family_key(query: Query, found: Found) -> int:
+    return digest([query.pin.run, query.session, found.recording.family])

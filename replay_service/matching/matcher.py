@@ -1,8 +1,10 @@
 """Finds the recorded turn that answers a request: find, align, compare, and here choose."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, lru_cache, partial
+from typing import NamedTuple
 
 from replay_service.actions import PLAYER
 from replay_service.agents import ANY_AGENT
@@ -11,7 +13,6 @@ from replay_service.catalog.store import Catalog, Found
 from replay_service.identity import TOOL, digest
 from replay_service.matching import side_calls
 from replay_service.matching.comparing import Comparison, Verdict
-from replay_service.matching.dealing import Dealer
 from replay_service.matching.excuses import Excuses
 from replay_service.matching.finding import Finder, narrowed, similarity, with_earlier_history
 from replay_service.matching.fresh import renewed
@@ -45,22 +46,39 @@ _HISTORY_CAUSES = {
 _UNRECORDED_SIDE_CALL = "it asks for a title, a summary or a sub-agent's turn that was not recorded"
 
 
+class Choice(NamedTuple):
+    """The recorded calls that answer a request equally well. A dealer picks one."""
+
+    query: Query
+    equals: list[Found]
+    outcome_of: Callable[[Found], Outcome]
+
+
 class Matcher:
     def __init__(self, catalog: Catalog, settings: Settings, ledger: Ledger | None = None) -> None:
-        self._catalog, self._may_be_live, self._ledger = catalog, settings.forwards, ledger
+        self._may_be_live, self._ledger = settings.forwards, ledger
         self._excuses = cache(partial(Excuses, settings))
         self._excuses(ANY_AGENT, ANY_AGENT)  # a bad pattern fails now
         self._verdicts: Memo[Verdict] = Memo(_REMEMBERED_VERDICTS)
-        self._context = lru_cache(1024)(catalog.context)
-        self._director = Director(catalog)
-        self._nearest = NearestTasks(catalog, self._compare)
+        self._read_from(catalog)
 
-    def match(self, query: Query, dealer: Dealer | None = None) -> Outcome:
+    def on(self, catalog: Catalog) -> "Matcher":
+        """One for the catalog after a reload. What this one remembers goes by content, and so still holds."""
+        matcher = copy.copy(self)
+        matcher._read_from(catalog)
+        return matcher
+
+    def _read_from(self, catalog: Catalog) -> None:
+        self.catalog, self._context, self._nearest = catalog, lru_cache(1024)(catalog.context), NearestTasks(catalog)
+        self._director = Director(catalog)
+
+    def match(self, query: Query, deals: bool = False) -> Outcome | Choice:
+        """Unless it `deals`, the last of equal calls is chosen."""
         if query.request.model == PLAYER:
             return self._play(query)
         if query.request.continues:
-            query = with_earlier_history(query, self._catalog)
-        finder, contest = Finder(query, self._catalog), _Contest(query, self._catalog, self._compare)
+            query = with_earlier_history(query, self.catalog)
+        finder, contest = Finder(query, self.catalog), _Contest(query, self.catalog, self._compare)
         # Each look-up is wider than the one before, and is needed only if that left room for a better candidate.
         contest.enter(finder.same_request())
         if contest.best_has(_GRAVEST_FIRST) or (self._ledger and self._ledger.has_played(contest.leaders)):
@@ -73,7 +91,7 @@ class Matcher:
             contest.enter(f for f in finder.before_cut_replies() if self._compare(query, f).alignment.cut_replies)
         if not contest.leaders or contest.lacks_last_reply:
             contest.enter(finder.at_count())
-        return self._choose(contest, finder, dealer) if contest.leaders else self._unknown(query, finder)
+        return self._choose(contest, finder, deals) if contest.leaders else self._unknown(query, finder)
 
     def _play(self, query: Query) -> Outcome:
         """The player names its turn, so there is nothing to find or to choose."""
@@ -86,22 +104,22 @@ class Matcher:
     def _compare(self, query: Query, found: Found, context: Context | None = None) -> Comparison:
         excuses = self._excuses(found.recording.profile, query.caller)
         context = context or self._context(found.call.context)
-        return Comparison(query, found, context, self._catalog, excuses, self._verdicts, not self._may_be_live)
+        return Comparison(query, found, context, self.catalog, excuses, self._verdicts, not self._may_be_live)
 
-    def _choose(self, contest: "_Contest", finder: Finder, dealer: Dealer | None) -> Outcome:
+    def _choose(self, contest: "_Contest", finder: Finder, deals: bool) -> Outcome | Choice:
         query, equals = contest.query, contest.equals()
         first = contest.comparison(equals[-1])
-        if first.call.kind in ("main", "end") and side_calls.stands_in_for(first, self._catalog):
+        if first.call.kind in ("main", "end") and side_calls.stands_in_for(first, self.catalog):
             contest = _Contest(
-                query, self._catalog, self._compare
+                query, self.catalog, self._compare
             )  # a side call gets its recorded reply or a miss, and never a main turn
             contest.enter(found for found in finder.after_last_reply() if found.call.kind == "side")
             if not (equals := contest.equals()):
                 outcome = self._outcome(first).missed("side_call", _UNRECORDED_SIDE_CALL)
                 outcome.turn, outcome.call, outcome.results = len(query.replies), None, tuple
                 return outcome
-        ledger = self._ledger if dealer else None
-        equals = equals if ledger else _without_cured_errors(equals, keeps_later=dealer is not None)
+        ledger = self._ledger if deals else None
+        equals = equals if ledger else _without_cured_errors(equals, keeps_later=deals)
         has_choice = len({found.call.answer for found in equals}) > 1
         if has_choice and len(names := _tasks_among(equals, first)) > 1:
             some = ", ".join(repr(name[:60]) for name in names[:3])
@@ -109,17 +127,17 @@ class Matcher:
             return _miss(query, names[0], "ambiguous", cause)
         if ledger and ledger.is_exact:
             return self._once_each(contest, equals, ledger)
-        chosen = dealer.deal(query, equals) if dealer else equals[-1]
-        outcome = self._outcome(contest.comparison(chosen))
-        outcome.was_dealt = dealer is not None and len(equals) > 1
-        if has_choice and not dealer:
+        if deals and (len(equals) > 1 or query.session):
+            return Choice(query, equals, lambda chosen: self._outcome(contest.comparison(chosen)))
+        outcome = self._outcome(contest.comparison(equals[-1]))
+        if has_choice:
             outcome.differences = [*outcome.differences, Difference("choice", outcome.turn, "which reply is meant")]
         return outcome
 
     def _once_each(self, contest: "_Contest", equals: list[Found], ledger: Ledger) -> Outcome:
         due = ledger.due_among(equals)
         outcome = self._outcome(contest.comparison(due))
-        if ledger.has_played([due]) and is_counted(due.call, self._catalog):
+        if ledger.has_played([due]) and is_counted(due.call, self.catalog):
             times = "once" if len(equals) == 1 else f"{len(equals)} times"
             cause = f"the call is made more often than recorded, which was {times}"
             return outcome.missed("exhausted", "the nearest call was made already" if outcome.differences else cause)
@@ -155,7 +173,7 @@ class Matcher:
         if query.request.api == OTHER_API:
             route = query.opening[0].text.partition("\n")[0].partition("?")[0]
             outcome = _miss(query, query.pin.instance or route, "unknown_route", "no such call was recorded")
-        elif attempt is not None and self._catalog.tasks_named([digest(key)]):
+        elif attempt is not None and self.catalog.tasks_named([digest(key)]):
             return _miss(query, key, "unknown_task", f"it has no recorded attempt {attempt}")
         elif query.names_unknown_reply:
             return _miss(
@@ -165,7 +183,7 @@ class Matcher:
             outcome = _miss(query, key, "side_call", _UNRECORDED_SIDE_CALL)
         else:
             outcome = _miss(query, key, "unknown_task", "no recording has this id or this task text")
-        outcome.explain = lambda _: self._nearest.to(query, finder.name)
+        outcome.explain = lambda _: self._nearest.to(query, finder.name, self._compare)
         return outcome
 
 

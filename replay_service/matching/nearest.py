@@ -20,12 +20,12 @@ _COMPARED_CHARACTERS = 50_000
 class NearestTasks:
     """It reads every task's text once, so call it off the event loop."""
 
-    def __init__(self, catalog: Catalog, compare: Callable[[Query, Found], Comparison]) -> None:
-        self._catalog, self._compare = catalog, compare
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._lock = threading.Lock()
         self._words: list[tuple[Found, array[int]]] | None = None
 
-    def to(self, query: Query, unknown_id: str | None) -> Nearest:
+    def to(self, query: Query, unknown_id: str | None, compare: Callable[[Query, Found], Comparison]) -> Nearest | None:
         ours = frozenset(_words_in(query.history))
         scored = (
             (len(ours.intersection(words)) / (len(ours) + len(words) or 1), found) for found, words in self._all_words()
@@ -33,9 +33,10 @@ class NearestTasks:
         score, found = max(scored, key=lambda pair: pair[0], default=(0, None))
         if found is None or (unknown_id and not score):
             by_name = {recording.name: recording for recording in self._catalog.recordings()}
-            return Nearest(by_name[difflib.get_close_matches((unknown_id or "")[:200], by_name, 1, 0)[0]])
+            closest = difflib.get_close_matches((unknown_id or "")[:200], by_name, 1, 0)
+            return Nearest(by_name[closest[0]]) if closest else None
         step = query.steps[: found.recording.examples + 1][-1]
-        comparison = self._compare(query.with_history(query.history.part(0, step.stop)), found)
+        comparison = compare(query.with_history(query.history.part(0, step.stop)), found)
         differences = sorted(comparison.differences, key=lambda difference: difference.kind != "task")
         return Nearest(found.recording, found.call, list(map(comparison.texts_of, differences)))
 

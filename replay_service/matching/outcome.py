@@ -51,7 +51,6 @@ class Outcome(Struct, kw_only=True):
     miss: MissReason | None = None
     cause: str = ""  # of the miss or divergence, with no prompt text
     fresh_values: Sequence[tuple[str, str]] = ()  # that were put into the reply: the old one, and the new
-    was_dealt: bool = False
     results: Callable[[], Sequence[ToolResult]] = tuple  # those that follow the last reply, then and now
     # Given some of the differences, it reads their texts. For an unknown task it reads much, so use a thread.
     explain: Callable[[Sequence[Difference]], Nearest | None] = lambda differences: None

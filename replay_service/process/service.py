@@ -9,8 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -28,10 +27,10 @@ _GUARDIAN_GRACE_SECONDS = 5
 class ServiceProcess:
     url: str
     process: subprocess.Popen[bytes]
-    log_path: Path
+    log_file: IO[bytes]
 
     def log(self) -> str:
-        return self.log_path.read_text(errors="replace")
+        return "" if self.log_file.closed else _text_of(self.log_file)
 
     def logged(self, field: str, message: str) -> Iterator[str]:
         """That field of each log line with this message."""
@@ -43,6 +42,10 @@ class ServiceProcess:
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series that have these labels."""
         return metric_in(httpx.get(f"{self.url}/metrics", trust_env=False).text, name, **labels)
+
+
+def _text_of(log: IO[bytes]) -> str:
+    return os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0).decode(errors="replace")
 
 
 def metric_in(exposition: str, name: str, **labels: str) -> float:
@@ -87,7 +90,7 @@ def running_service(
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("REPLAY_")}
     variables = {**inherited, "REPLAY_PORT": "0", "REPLAY_LOG_FORMAT": "json", **(environment or {})}
     command = [sys.executable, "-m", "replay_service", *arguments]
-    with tempfile.NamedTemporaryFile(prefix="replay-service-", suffix=".log") as log, ExitStack() as cleanup:
+    with tempfile.TemporaryFile("a+b") as log, ExitStack() as cleanup:  # with no name, it cannot be cleaned away
         settings: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": log}
         if guarded:
             process, lifeline = start_guarded(command, _GUARDIAN_GRACE_SECONDS, held, env=variables, **settings)
@@ -99,9 +102,9 @@ def running_service(
                 assert process.stdout is not None
                 if not (ready := process.stdout.readline()):
                     process.wait()
-                    cause = Path(log.name).read_text(errors="replace").strip().removeprefix("error: ")
+                    cause = _text_of(log).strip().removeprefix("error: ")
                     raise UserError(cause or "the service ended before it was ready")
-                yield ServiceProcess(json.loads(ready)["url"], process, Path(log.name))
+                yield ServiceProcess(json.loads(ready)["url"], process, log)
             finally:
                 process.terminate()
                 try:

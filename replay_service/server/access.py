@@ -11,7 +11,7 @@ from replay_service.errors import UserError
 from replay_service.server.credentials import presents
 from replay_service.settings import Settings
 
-_OPEN_PAGES = ("/healthz", "/readyz", "/metrics")
+_OPEN_PAGES = ("/health", "/healthz", "/readyz", "/metrics")
 _PORT = re.compile(r":\d*$")
 
 

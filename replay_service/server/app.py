@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from replay_service import jsontext
 from replay_service.dialects import DIALECTS
 from replay_service.errors import UserError
+from replay_service.matching.counts import CountsUnreachable
 from replay_service.pacing.scheduler import LoopClock
 from replay_service.server.access import Access
 from replay_service.server.address import address_of
@@ -126,6 +127,7 @@ def _add_service_routes(app: FastAPI, worker: Worker) -> None:
 
     @app.get("/healthz", summary="Liveness", tags=["service"], response_class=PlainTextResponse)
     @app.head("/healthz", include_in_schema=False)
+    @app.api_route("/health", methods=["GET", "HEAD"], include_in_schema=False)  # what inference routers ask for
     async def health() -> Response:
         return PlainTextResponse("ok\n")
 
@@ -134,12 +136,29 @@ def _add_service_routes(app: FastAPI, worker: Worker) -> None:
     async def readiness() -> Response:
         if service.recorder and service.recorder.failing:
             return PlainTextResponse("the recording cannot be written\n", 503)
+        if service.dealer:
+            try:
+                await service.dealer.counts.change([], lambda counts: {})
+            except CountsUnreachable as error:
+                return PlainTextResponse(f"{service.secrets.removed(str(error))}\n", 503)
         return PlainTextResponse("draining\n", 503) if worker.draining else PlainTextResponse("ready\n")
 
     @app.get("/metrics", summary="Prometheus metrics", tags=["service"], response_class=PlainTextResponse)
     @app.head("/metrics", include_in_schema=False)
     async def metrics() -> Response:
         return Response(service.metrics.exposition(), media_type=CONTENT_TYPE)
+
+    if live := service.live:
+
+        @app.post("/reload", summary="Take in new, changed and removed logs", tags=["service"])
+        async def reload() -> Response:
+            try:
+                loaded = await live.reload()
+            except UserError as error:
+                return PlainTextResponse(f"the logs were not reloaded: {service.secrets.removed(str(error))}\n", 503)
+            counts = {"read": loaded.read, "removed": loaded.removed, "trajectories": live.current().served}
+            skipped = list(map(service.secrets.removed, loaded.report.unread))
+            return Response(jsontext.dumps({**counts, "skipped": skipped}), media_type="application/json")
 
     @app.post("/journal/flush", summary="Wait until the journal is written", tags=["service"], status_code=204)
     async def flush_journal() -> Response:

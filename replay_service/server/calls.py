@@ -13,6 +13,7 @@ from starlette.websockets import WebSocket
 from replay_service import jsontext
 from replay_service.dialects import DIALECTS, other_routes
 from replay_service.dialects.base import InvalidRequest
+from replay_service.matching.counts import CountsUnreachable
 from replay_service.server.body import ClientGone
 from replay_service.server.exchange import NO_RETRY, Exchange
 from replay_service.server.replay import Replayer
@@ -73,6 +74,9 @@ class CallHandler:
                 await self._answer_other(exchange)
         except InvalidRequest as error:
             await self._refuse(exchange, error)
+        except CountsUnreachable as error:
+            self._service.metrics.count("deal_failures")
+            await exchange.fail(503, "deals_unreachable", str(error), [(b"retry-after", b"1")])
         except RecursionError:
             await self._refuse(exchange, InvalidRequest("the body is nested too deeply"))
         except ClientGone:

@@ -46,6 +46,20 @@ def check_folder(folder: Path) -> None:
         raise UserError(f"cannot write to the journal folder {folder}: {error.strerror}") from None
 
 
+def note_loss(folder: Path, calls: int) -> None:
+    """For a worker that was killed, and so could not say it itself."""
+    try:
+        _new_path(folder).write_bytes(
+            journal.HEADER + jsontext.dumps_struct(journal.JournalLine(dropped=calls)) + b"\n"
+        )
+    except OSError as error:
+        log.error("the journal cannot be told that calls are missing from it: %s", error.strerror)
+
+
+def _new_path(folder: Path) -> Path:
+    return folder / journal.FILE_PATTERN.replace("*", f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:8]}")
+
+
 def entry_for(outcome: Outcome, run: str | None, api: str, started: float, secrets: Secrets) -> journal.JournalCall:
     recording, call = outcome.recording, outcome.call
     is_aside = bool(call and call.kind in ("side", "route"))  # then its user message is no command's output
@@ -118,8 +132,7 @@ def _excerpt(text: str, start: int) -> str:
 
 class Journal:
     def __init__(self, folder: Path, count_dropped: Callable[[int], None]) -> None:
-        name = journal.FILE_PATTERN.replace("*", f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:8]}")
-        self._path = folder / name
+        self._path = _new_path(folder)
         self._file: FileIO | None = None
         with suppress(OSError):  # the disk has filled since the start. This worker serves, and counts what it drops
             self._append(b"")

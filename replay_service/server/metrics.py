@@ -31,7 +31,9 @@ _COUNTERS: dict[str, tuple[str, dict[str, Sequence[str]]]] = {
     "fresh_values": ("Values in replies that were replaced by this run's, as --fresh asks.", {}),
     "tokens": ("Tokens in the replayed replies that went out whole.", {}),
     "limits_reached": ("Requests that a limit refused, and times that open files ran out.", {"limit": get_args(Limit)}),
-    "unread_files": ("Files skipped at the start because they could not be read.", {}),
+    "unread_files": ("Times that a file was skipped because it could not be read.", {}),
+    "reload_failures": ("Reloads that failed, so that the service went on with the logs that it had.", {}),
+    "deal_failures": ("Calls that got 503 because the server of --deals could not be used.", {}),
     "journal_dropped": ("Calls left out of the journal because its disk fell behind or was full.", {}),
     "record_failures": ("Calls that could not be added to the recording.", {}),
     "upstream_errors": ("Errors of the upstream while recording.", {}),
@@ -49,7 +51,7 @@ _HISTOGRAMS = {
 
 
 def _layout() -> dict[Hashable, int]:
-    cells: list[Hashable] = ["active_streams", "trajectories"]
+    cells: list[Hashable] = ["active_streams", "trajectories", "skipped_files"]
     for name, (_, labels) in _COUNTERS.items():
         cells += [(name, *values) for values in product(*labels.values())]
     for name, (_, bounds) in _HISTOGRAMS.items():
@@ -71,12 +73,16 @@ class Metrics(Collector):
     def become_worker(self, worker: int) -> None:
         self._row = self._rows[worker]
 
-    def note_death_of(self, worker: int, had_journal: bool) -> None:
-        """Its streams are cut, and its journal lacks them. It may lack the calls that ended just before, too."""
+    def note_death_of(self, worker: int, had_journal: bool) -> int:
+        """Its streams are cut, and its journal lacks them and maybe the calls just before. Gives the least loss."""
         row = self._rows[worker]
-        if had_journal:
-            row[_CELLS["journal_dropped",]] += max(1, row[_CELLS["active_streams"]])
+        lost = max(1, int(row[_CELLS["active_streams"]])) if had_journal else 0
+        row[_CELLS["journal_dropped",]] += lost
         row[_CELLS["active_streams"]] = 0
+        return lost
+
+    def set_skipped_files(self, count: int) -> None:
+        self._rows[0][_CELLS["skipped_files"]] = count
 
     def set_trajectories(self, count: int) -> None:
         self._rows[0][_CELLS["trajectories"]] = count
@@ -111,6 +117,7 @@ class Metrics(Collector):
             yield counter
         yield GaugeMetricFamily("replay_active_streams", "Replies under way.", self.total("active_streams"))
         yield GaugeMetricFamily("replay_trajectories", "Recordings served or recorded.", self.total("trajectories"))
+        yield GaugeMetricFamily("replay_skipped_files", "Files that cannot be read now.", self.total("skipped_files"))
         for name, (description, bounds) in _HISTOGRAMS.items():
             totals = accumulate(self.total((name, bucket)) for bucket in range(len(bounds) + 1))
             buckets = list(zip([*(str(float(bound)) for bound in bounds), "+Inf"], totals, strict=True))

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.responses import HTMLResponse, Response
 
+from replay_service.catalog.store import Catalog
 from replay_service.server.service import Worker
 from replay_service.server.status_page import status_of
 from replay_service.viewer import pages
@@ -20,8 +21,18 @@ _HEADERS = {"cache-control": "no-store", "referrer-policy": "no-referrer"}
 
 def add_viewer(app: FastAPI, worker: Worker) -> None:
     service = worker.service
-    catalog, secrets = service.catalog, service.secrets
-    tasks = TaskList(catalog, secrets.removed) if catalog else None
+    live, secrets = service.live, service.secrets
+    latest_tasks: TaskList | None = None
+
+    def follow(catalog: Catalog) -> None:
+        nonlocal latest_tasks
+        latest_tasks = TaskList(catalog, secrets.removed)
+
+    def task_list() -> TaskList | None:
+        return latest_tasks if live and live.current() else None
+
+    if live:
+        live.follow(follow)
     threads = ThreadPoolExecutor(_PAGES_AT_ONCE, "page")  # pages never take those on which replies are prepared
 
     async def page(template: str, values: Callable[[], dict[str, Any]]) -> Response:
@@ -36,18 +47,18 @@ def add_viewer(app: FastAPI, worker: Worker) -> None:
     @app.get("/", summary="The status page, with the tasks", tags=["service"], response_class=HTMLResponse)
     @app.head("/", include_in_schema=False)
     async def status(q: str = "", start: int = 0) -> Response:
-        incidents = worker.incidents()
+        incidents, tasks = worker.incidents(), task_list()
         return await page(
             "status.html", lambda: status_of(service, incidents) | {"tasks": tasks and tasks.listing(q, start)}
         )
 
-    if not (catalog and tasks):
+    if not live:
         return  # a recorder relays the other paths, as it does any
 
     def recording_with(recording_id: str) -> RecordingPages:
-        if (entry := catalog.with_id(recording_id)) is None:
+        if not (tasks := task_list()) or (entry := tasks.catalog.with_id(recording_id)) is None:
             raise NotLoaded("No recording with this id is loaded. An id changes when its recording does.")
-        return RecordingPages(catalog, entry, tasks, secrets)
+        return RecordingPages(tasks.catalog, entry, tasks, secrets)
 
     @app.get("/recording", include_in_schema=False)
     async def recording(

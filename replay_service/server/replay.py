@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from replay_service.catalog.records import RecordedCall
 from replay_service.catalog.store import Catalog
 from replay_service.dialects.base import Dialect, InvalidRequest, Reply, Request
 from replay_service.dialects.rendering import Form, choices_in, sends_wire, texts_of, why_unsupported
 from replay_service.files.journal import JournalCall
 from replay_service.identity import ASSISTANT
-from replay_service.matching.dealing import Dealer
-from replay_service.matching.matcher import Matcher
+from replay_service.matching.dealing import Deal
+from replay_service.matching.matcher import Choice, Matcher
 from replay_service.matching.outcome import Outcome
 from replay_service.matching.policy import Action, action_for, as_counted, name_of
 from replay_service.matching.query import Query
@@ -27,6 +26,7 @@ from replay_service.server.exchange import NO_RETRY, Exchange, header_value
 from replay_service.server.faults import Faults
 from replay_service.server.journal import Journal, entry_for
 from replay_service.server.player import Delivery, Player
+from replay_service.server.reloading import LiveCatalog
 from replay_service.server.reporter import Reporter
 from replay_service.settings import FaultKind
 from replay_service.trajectory import OTHER_API, Turn
@@ -75,20 +75,19 @@ class _Plan(Struct):
     headers: list[tuple[bytes, bytes]]
     answer: Script | _Failure | bytes  # or the body to forward
     entry: JournalCall | None
-    dealt: RecordedCall | None  # to be dealt again if the reply does not arrive
+    deal: Deal | None  # to be dealt again if the reply does not arrive
 
 
 class Replayer:
     def __init__(
-        self, service: "Service", catalog: Catalog, clock: Clock, journal: Journal | None, proxy: "Proxy | None"
+        self, service: "Service", live: LiveCatalog, clock: Clock, journal: Journal | None, proxy: "Proxy | None"
     ) -> None:
         settings = self._settings = service.settings
-        self._service, self._catalog, self._clock, self._journal, self._proxy = service, catalog, clock, journal, proxy
+        self._service, self._live, self._clock, self._journal, self._proxy = service, live, clock, journal, proxy
         self._metrics, self._secrets = service.metrics, service.secrets
-        self._matcher, self.reporter = (
-            Matcher(catalog, settings, service.ledger),
-            Reporter(service.metrics, service.incidents),
-        )
+        self._matcher = Matcher(live.current(), settings, service.ledger)
+        self.reporter = Reporter(service.metrics, service.incidents)
+        live.follow(self._follow)
         self._pace, self._player = Pace.of(settings), Player(clock)
         self._renderer = Renderer(service.split, settings.cache_bytes, self._pace.recorded)
         self._faults = Faults(settings.fault_rates, settings.seed) if settings.fault else None
@@ -104,19 +103,19 @@ class Replayer:
     async def answer_if_recorded(self, exchange: Exchange, body: bytes) -> bool:
         """For a request that is no model call: it is not counted, and no miss."""
         arrival = self._clock.now()
-        request, outcome = await asyncio.to_thread(self._match, exchange.observed(body), None)
+        matcher = self._current_matcher()
+        request, outcome, _ = await self._match(matcher, exchange.observed(body), in_thread=True)
         if is_recorded := bool(outcome.reply and all(found.kind == "choice" for found in outcome.differences)):
-            reply = self._reply(request, outcome, "continue")
-            script = self._pace.script(
-                await self._renderer.cached(exchange.dialect, reply, Form()), reply.turn.timing, reply.id
-            )
+            reply = self._reply(request, outcome, "continue", matcher.catalog)
+            rendering = await self._renderer.cached(exchange.dialect, reply, Form(), _version_of(outcome))
+            script = self._pace.script(rendering, reply.turn.timing, reply.id)
             await self._player.send(exchange.transport, script, arrival, [])
         return is_recorded
 
     async def count_tokens(self, exchange: Exchange, body: bytes) -> int:
         """The recorded usage where this is a recorded request, else an estimate."""
         observed = dataclasses.replace(exchange.observed(body), dialect=exchange.dialect)
-        request, outcome = await asyncio.to_thread(self._match, observed, None)
+        request, outcome, _ = await self._match(self._current_matcher(), observed, in_thread=True)
         if outcome.name == "hit" and outcome.reply and outcome.reply.usage:
             return outcome.reply.usage.prompt_tokens
         characters = sum(len(m.text) + sum(len(call.arguments) for call in m.calls) for m in request.messages)
@@ -125,24 +124,45 @@ class Replayer:
     def close(self) -> None:
         self._renderer.close()
 
+    def _follow(self, catalog: Catalog) -> None:
+        self._matcher = self._matcher.on(catalog)
+
+    def _current_matcher(self) -> Matcher:
+        self._live.current()
+        return self._matcher
+
     async def _plan(self, exchange: Exchange, observed: ObservedRequest) -> _Plan:
-        started, dealer = time.time(), self._service.dealer
-        if len(observed.body) > _LARGE_BODY_BYTES and not self._service.ledger:  # which takes one call at a time
-            request, outcome = await asyncio.to_thread(self._match, observed, dealer)
-        else:
-            request, outcome = self._match(observed, dealer)
-        dealt, is_used = outcome.call if outcome.was_dealt else None, False
+        started, matcher = time.time(), self._current_matcher()
+        in_thread = len(observed.body) > _LARGE_BODY_BYTES and not self._service.ledger  # that takes one call at a time
+        # Another route's repeats are mostly polls, of which the last is the answer.
+        deals = bool(self._service.dealer) and (exchange.is_model_call or self._settings.on_repeat == "next")
+        request, outcome, deal = await self._match(matcher, observed, in_thread, deals)
+        is_used = False
         try:
-            decision = self._decide(exchange.dialect, observed, request, outcome)
+            decision = self._decide(exchange.dialect, observed, request, outcome, matcher.catalog)
             explanation, entry = await self._account(exchange, decision, started)
             answer = await self._prepare(exchange, decision, explanation)
             is_used = decision.action == "continue" and decision.is_answered
         finally:
             if not is_used:
-                self._take_back(dealt, exchange)
-        return _Plan(_headers_of(decision), answer, entry, dealt if is_used else None)
+                await self._take_back(deal)
+        return _Plan(_headers_of(decision), answer, entry, deal if is_used else None)
 
-    def _match(self, observed: ObservedRequest, dealer: Dealer | None) -> tuple[Request, Outcome]:
+    async def _match(
+        self, matcher: Matcher, observed: ObservedRequest, in_thread: bool, deals: bool = False
+    ) -> tuple[Request, Outcome, Deal | None]:
+        if in_thread:
+            request, found = await asyncio.to_thread(self._find, matcher, observed, deals)
+        else:
+            request, found = self._find(matcher, observed, deals)
+        if isinstance(found, Outcome):
+            return request, found, None
+        assert self._service.dealer
+        deal = await self._service.dealer.deal(found.query, found.equals)
+        outcome = await asyncio.to_thread(found.outcome_of, deal.found) if in_thread else found.outcome_of(deal.found)
+        return request, outcome, deal
+
+    def _find(self, matcher: Matcher, observed: ObservedRequest, deals: bool) -> tuple[Request, Outcome | Choice]:
         """A body that its API cannot read may have been recorded all the same, as a call on another route."""
         invalid = None
         try:
@@ -153,16 +173,18 @@ class Replayer:
             raise InvalidRequest(f"`model` must have at most {_LONGEST_MODEL} characters")
         if (pin := observed.pin).instance:  # as the recorder stored it
             pin = replace(pin, instance=self._secrets.only_keys.removed(pin.instance))
-        outcome = self._matcher.match(Query(request, pin, observed.headers, self._catalog.keys), dealer)
-        if invalid and outcome.miss and observed.dialect:
+        outcome = matcher.match(Query(request, pin, observed.headers, matcher.catalog.keys), deals)
+        if invalid and isinstance(outcome, Outcome) and outcome.miss and observed.dialect:
             raise InvalidRequest(self._secrets.removed(str(invalid)), invalid.status)
         return request, outcome
 
-    def _decide(self, dialect: Dialect, observed: ObservedRequest, request: Request, outcome: Outcome) -> _Decision:
+    def _decide(
+        self, dialect: Dialect, observed: ObservedRequest, request: Request, outcome: Outcome, catalog: Catalog
+    ) -> _Decision:
         _check_that_it_can_be_sent(dialect, request, outcome)
         ledger = self._service.ledger
         action = action_for(outcome, self._settings, replays_errors=bool(ledger and ledger.is_exact))
-        reply = self._reply(request, outcome, action)
+        reply = self._reply(request, outcome, action, catalog)
         fault = self._faults.draw(observed.pin.run, reply.id) if self._faults and action == "continue" else None
         if ledger and outcome.call and action != "forward" and fault in (None, "stall"):
             ledger.note(outcome.call, was_played=action == "continue")
@@ -197,7 +219,7 @@ class Replayer:
             return _Failure(*_status_and_code(dialect, outcome), explanation)
         if decision.action != "continue":
             return Pace().script(self._renderer.render(dialect, reply, form), None, reply.id)
-        rendering = await self._renderer.cached(dialect, reply, form, tuple(outcome.fresh_values))
+        rendering = await self._renderer.cached(dialect, reply, form, _version_of(outcome))
         script = self._pace.script(rendering, reply.turn.timing, reply.id)
         if decision.is_answered:
             self._metrics.count("fresh_values", amount=len(outcome.fresh_values))
@@ -225,26 +247,26 @@ class Replayer:
         finally:
             metrics.add_streams(-1)
             metrics.observe("request_duration_seconds", self._clock.now() - arrival)
-            if not delivery.completed:
-                self._take_back(plan.dealt, exchange)
             if self._journal and (entry := plan.entry):
                 entry.ended, entry.completed, entry.lag = time.time(), delivery.completed, delivery.lag
                 self._journal.add(entry)
+            if not delivery.completed:
+                await self._take_back(plan.deal)
 
-    def _reply(self, request: Request, outcome: Outcome, action: Action) -> Reply:
+    def _reply(self, request: Request, outcome: Outcome, action: Action, catalog: Catalog) -> Reply:
         """The recorded turn, or one that stops the agent. Some agents merge turns that share an id, so none do."""
         recording, call, turn = outcome.recording, outcome.call, Turn(())
         model = self._secrets.only_keys.removed(request.model or (recording and recording.model) or "replay")
         if action == "continue" and recording and call and outcome.reply:
             return Reply(outcome.reply, f"{recording.id}_{call.index}", model, request.include_usage)
         if action == "end" and recording and (closing_turn := recording.profile.closing_turn):
-            last = next(call for call in reversed(self._catalog.calls_of(recording)) if call.kind == "main")
-            turn = closing_turn(self._catalog.reply(last))
+            last = next(call for call in reversed(catalog.calls_of(recording)) if call.kind == "main")
+            turn = closing_turn(catalog.reply(last))
         return Reply(turn, f"stop_{request.history.roles.count(ASSISTANT)}", model, request.include_usage)
 
-    def _take_back(self, dealt: RecordedCall | None, exchange: Exchange) -> None:
-        if dealt and self._service.dealer:
-            self._service.dealer.take_back(exchange.pin().run, dealt)
+    async def _take_back(self, deal: Deal | None) -> None:
+        if deal and self._service.dealer:
+            await self._service.dealer.take_back(deal)
 
     def _with_fault(self, script: Script, fault: FaultKind, turn: Turn) -> Script | _Failure:
         if fault == "stall":
@@ -266,6 +288,11 @@ class Replayer:
             except RecordingFailed as error:
                 return _Failure(507, "recording_failed", str(error))
         return None
+
+
+def _version_of(outcome: Outcome) -> tuple[object, ...]:
+    """What tells apart the replies with one id: a reload may give it to another recording."""
+    return outcome.call and (outcome.call.number, outcome.call.answer), *outcome.fresh_values
 
 
 def _check_that_it_can_be_sent(dialect: Dialect, request: Request, outcome: Outcome) -> None:

@@ -28,7 +28,7 @@ _DRIFT_CAUSES = {
     "output": "a tool's output differs from the recording",
     "options": "a field of the request differs from the recording",
     "fields": "a field of a message differs from the recording",
-    "choice": "several recorded replies fit: pin an attempt, or serve with --on-repeat next",
+    "choice": "several recorded replies fit: pin an attempt, or serve without --on-repeat last",
 }
 
 

@@ -18,6 +18,7 @@ from types import FrameType
 from replay_service.errors import UserError
 from replay_service.open_files import raise_open_file_limit
 from replay_service.server.access import check_listening
+from replay_service.server.journal import note_loss
 from replay_service.server.lifecycle import BACKLOG, WorkerServer, uses_direct_transport
 from replay_service.server.service import Service
 from replay_service.settings import Settings
@@ -34,11 +35,18 @@ def run(settings: Settings, announce: Callable[[Service, str], None]) -> None:
     raise_open_file_limit()
     # The first process of a container ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    early_reloads: list[int] = []
+    if settings.paths:
+        signal.signal(signal.SIGHUP, lambda number, _: early_reloads.append(number))
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(bind(settings.host, settings.port))
         host, port = listener.getsockname()[:2]
         check_listening(settings, host)
         service = Service.load(settings, cleanup)
+        if live := service.live:
+            signal.signal(signal.SIGHUP, lambda *_: live.ask_for_reload())
+            if early_reloads:
+                live.ask_for_reload()
         direct = uses_direct_transport()
         _tune_interpreter(direct)
         try:
@@ -99,7 +107,6 @@ class _Supervisor:
     def run(self) -> None:
         for stop_signal in _STOP_SIGNALS:
             signal.signal(stop_signal, self._stop)
-        self._service.prepare_to_fork()
         for number in range(self._service.settings.workers):
             self._start(number)
         while self._workers:
@@ -107,14 +114,18 @@ class _Supervisor:
             for number, worker in list(self._workers.items()):
                 if not worker.is_alive():
                     del self._workers[number]
-                    lost_calls = bool(self._service.settings.journal and worker.exitcode)
-                    self._service.metrics.note_death_of(number, lost_calls)
+                    journal = self._service.settings.journal
+                    lost_calls = self._service.metrics.note_death_of(number, bool(journal and worker.exitcode))
+                    if journal and lost_calls:
+                        note_loss(journal, lost_calls)
                     if not self._stopping:
                         log.error("worker %s ended with status %s, and is replaced", worker.pid, worker.exitcode)
                         time.sleep(_RESTART_SECONDS)
                         self._start(number)
 
     def _start(self, number: int) -> None:
+        if self._service.live:
+            self._service.live.prepare_to_fork()
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # else a stop could pass the new worker by
         if not self._stopping:
             worker = multiprocessing.get_context("fork").Process(target=self._work, args=(number, os.getpid()))
@@ -130,6 +141,8 @@ class _Supervisor:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         self._service.become_worker(number)
         WorkerServer(self._service, self._direct, is_wanted=lambda: os.getppid() == supervisor).run_on(self._listener)
+        if self._service.live:
+            self._service.live.close()
 
     def _stop(self, stop_signal: int, frame: FrameType | None) -> None:
         self._stopping = True

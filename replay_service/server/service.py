@@ -1,23 +1,20 @@
 """The parts of a running service: those loaded once and shared by all workers, and those that each worker has."""
 
-import logging
-import tempfile
-from collections import Counter
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from replay_service.catalog.load import LoadReport
 from replay_service.catalog.store import Catalog
 from replay_service.dialects.base import Split
-from replay_service.errors import UserError
+from replay_service.matching.counts import counts_for
 from replay_service.matching.dealing import Dealer
 from replay_service.matching.explaining import Incident
 from replay_service.matching.ledger import Ledger
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
+from replay_service.pacing.script import Pace
 from replay_service.recorder.calls import Recorder
 from replay_service.secrets import Secrets
 from replay_service.server.flushes import Flushes
@@ -25,21 +22,18 @@ from replay_service.server.incidents import Incidents
 from replay_service.server.journal import Journal, check_folder
 from replay_service.server.limits import Limits
 from replay_service.server.metrics import Metrics
+from replay_service.server.reloading import LiveCatalog
 from replay_service.server.replay import Replayer
 from replay_service.settings import Settings
 
 if TYPE_CHECKING:  # imported only with an upstream: httpx is a tenth of the time to start
     from replay_service.server.proxy import Proxy
 
-log = logging.getLogger(__name__)
-
-_MOST_WARNINGS = 20
-
 
 @dataclass(frozen=True)
 class Service:
     settings: Settings
-    catalog: Catalog | None
+    live: LiveCatalog | None
     secrets: Secrets
     split: Split
     metrics: Metrics
@@ -58,18 +52,19 @@ class Service:
             check_urls(settings)
         if settings.journal:
             check_folder(settings.journal)
-        metrics, catalog, recorder = Metrics(settings.workers), None, None
-        if settings.paths:
-            catalog = cleanup.enter_context(_load_catalog(settings, metrics, _catalog_path(settings, cleanup)))
-            metrics.set_trajectories(len(catalog.recordings()))
-        dealer = cleanup.enter_context(closing(Dealer(settings.workers))) if settings.on_repeat == "next" else None
+        metrics, dealer, recorder = Metrics(settings.workers), None, None
+        if settings.paths and settings.on_repeat != "last":
+            pace = Pace.of(settings)
+            is_paced = bool(pace.recorded or pace.first_token or pace.inter_token or settings.fault)
+            dealer = Dealer(cleanup.enter_context(closing(counts_for(settings))), is_paced)
+        live = LiveCatalog(settings, metrics, cleanup) if settings.paths else None
         split = load_tokenizer(settings.tokenizer, settings.trust_remote_code) if settings.tokenizer else split_builtin
         if settings.output:
             recorder = Recorder(settings.output, settings, metrics)
             cleanup.callback(recorder.close)
         return cls(
             settings=settings,
-            catalog=catalog,
+            live=live,
             secrets=Secrets.of(settings),
             split=split,
             metrics=metrics,
@@ -79,48 +74,16 @@ class Service:
             dealer=dealer,
         )
 
-    def prepare_to_fork(self) -> None:
-        if self.catalog:  # a connection to SQLite must not cross a fork
-            self.catalog.close()
+    @property
+    def catalog(self) -> Catalog | None:
+        return self.live.current() if self.live else None
 
     def become_worker(self, number: int) -> None:
         """After the fork: take this worker's place in the memory that all share."""
-        if self.catalog:
-            self.catalog.reconnect()
+        if self.live:
+            self.live.become_worker(number)
         for shared in (self.metrics, self.incidents, self.flushes):
             shared.become_worker(number)
-
-
-def _catalog_path(settings: Settings, cleanup: ExitStack) -> Path | None:
-    """Each worker opens the catalog for itself, so with several it needs a name."""
-    if settings.workers == 1:
-        return None
-    try:
-        return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="replay-service-")), "catalog")
-    except OSError as error:
-        raise UserError(f"several --workers need a temporary folder: {error}") from None
-
-
-def _load_catalog(settings: Settings, metrics: Metrics, path: Path | None) -> Catalog:
-    report = LoadReport()
-    catalog = Catalog.of(settings, report, path)
-    metrics.count("unread_files", amount=len(report.unread))
-    warnings = [*(f"skipped, {reason}" for reason in report.unread), *dict.fromkeys(report.warnings)]
-    for warning in warnings[:_MOST_WARNINGS]:
-        log.warning("%s", warning)
-    if more := warnings[_MOST_WARNINGS:]:
-        log.warning("%d more warnings: `replay-service inspect` lists them", len(more))
-    if skipped := len(report.skipped):
-        log.info("%d files or rollouts were skipped: `replay-service inspect` says why", skipped)
-    attempts = Counter(entry.name for entry in catalog.recordings() if entry.is_attempt)
-    if (repeated := sum(count > 1 for count in attempts.values())) and settings.on_repeat is None:
-        log.warning(
-            "%d of %d tasks have several attempts, and only the last is served: "
-            "--on-repeat next deals them in turn, and X-Replay-Attempt picks one",
-            repeated,
-            len(attempts),
-        )
-    return catalog
 
 
 @dataclass
@@ -144,8 +107,8 @@ class Worker:
             from replay_service.server.upstream import Upstream
 
             proxy = Proxy(Upstream(settings.upstream, settings), service.recorder, clock, settings)
-        if service.catalog:
-            replayer = Replayer(service, service.catalog, clock, journal, proxy)
+        if service.live:
+            replayer = Replayer(service, service.live, clock, journal, proxy)
             cleanup.callback(replayer.close)
         return cls(service=service, replayer=replayer, proxy=proxy, journal=journal, limits=Limits(settings, metrics))
 
@@ -161,6 +124,8 @@ class Worker:
         async with AsyncExitStack() as cleanup:
             if self.journal:
                 cleanup.push_async_callback(self.journal.flush)
+            if self.service.live:
+                cleanup.callback(asyncio.create_task(self.service.live.keep_up()).cancel)
             if self.proxy:
                 await cleanup.enter_async_context(self.proxy.upstream.keeping_connections())
             yield

@@ -22,11 +22,12 @@ def status_of(service: Service, incidents: list[Incident]) -> dict[str, Any]:
         for name in ("misses", "divergences", "drift")
     )
     lost = {"the journal": "journal_dropped", "the recording": "record_failures"}
+    problems = [f"Calls missing from {file}: {n}." for file, name in lost.items() if (n := metrics.counts(name)[()])]
+    if skipped := int(metrics.total("skipped_files")):
+        problems.append(f"Files that cannot be read, and are not served: {skipped}. The log names them.")
     return {
         "headline": _headline(service),
-        "problems": [
-            f"Calls missing from {file}: {n}." for file, name in lost.items() if (n := metrics.counts(name)[()])
-        ],
+        "problems": problems,
         "tiles": [
             ("calls", sum(outcomes.values()), ""),
             ("misses", sum(misses.values()), "bad"),
@@ -47,7 +48,7 @@ def status_of(service: Service, incidents: list[Incident]) -> dict[str, Any]:
 def _headline(service: Service) -> str:
     count = int(service.metrics.total("trajectories"))
     trajectories = f"{count:,} {'trajectory' if count == 1 else 'trajectories'}"
-    return f"Serving {trajectories}" if service.catalog else f"Recording: {trajectories} so far"
+    return f"Serving {trajectories}" if service.live else f"Recording: {trajectories} so far"
 
 
 def _settings_in_words(settings: Settings) -> str:
@@ -62,7 +63,7 @@ def _settings_in_words(settings: Settings) -> str:
         f"on miss: {settings.on_miss}",
         f"on divergence: {settings.on_divergence}",
         settings.strict and "strict",
-        settings.on_repeat == "next" and "dealing repeats",
+        settings.on_repeat == "last" and "only the last of repeats",
         settings.validate_observations and "validating observations",
         *(f"fault {kind}: {rate:g}" for kind, rate in settings.fault_rates.items()),
     ]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 from replay_service.agents.profile import Profile
@@ -10,6 +10,7 @@ from replay_service.catalog.records import Recording
 from replay_service.catalog.store import Catalog
 from replay_service.identity import USER
 from replay_service.matching.explaining import shared_length
+from replay_service.memo import Memo
 from replay_service.viewer.paging import Pager
 
 _TASKS_ON_A_PAGE = 50
@@ -37,14 +38,14 @@ class TaskList:
     """Reads texts only when a page needs them."""
 
     def __init__(self, catalog: Catalog, without_keys: Callable[[str], str]) -> None:
-        self._catalog, self._without_keys = catalog, without_keys
-        self._found = lru_cache(8)(self._search)
+        self.catalog, self._without_keys = catalog, without_keys
+        self._found: Memo[list[tuple[str, Recording]]] = Memo(8)
 
     def listing(self, query: str, start: int) -> TaskListing:
         words = tuple(query.casefold().split())
-        names = self._found(words) if words else self._names
-        pager = Pager(wanted=start, size=_TASKS_ON_A_PAGE, total=len(names))
-        return TaskListing(query.strip(), [self._row(names[n]) for n in pager.shown], pager)
+        found = self._found.get(words, lambda: self._search(words))
+        pager = Pager(wanted=start, size=_TASKS_ON_A_PAGE, total=len(found))
+        return TaskListing(query.strip(), [self._row(*found[n]) for n in pager.shown], pager)
 
     def recordings_of(self, name: str) -> Sequence[Recording]:
         """Its attempts in order, then sub-agents and other calls."""
@@ -63,7 +64,7 @@ class TaskList:
     @cached_property
     def _by_name(self) -> dict[str, list[Recording]]:
         by_name: dict[str, list[Recording]] = {}
-        for run in self._catalog.recordings():
+        for run in self.catalog.recordings():
             by_name.setdefault(run.name, []).append(run)
         for entries in (entries for entries in by_name.values() if len(entries) > 1):
             entries.sort(key=lambda run: (not run.is_attempt, run.attempt))
@@ -73,20 +74,25 @@ class TaskList:
     def _names(self) -> list[str]:
         return list(self._by_name)
 
-    def _row(self, name: str) -> TaskRow:
-        entries = self._by_name[name]
-        first, lengths = entries[0], [run.turns for run in entries if run.is_attempt]
+    def _row(self, name: str, first: Recording) -> TaskRow:
+        lengths = [run.turns for run in self._by_name[name] if run.is_attempt]
         least, most = min(lengths, default=0), max(lengths, default=0)
         label = "" if not first.has_prompts else _shortened(self._without_keys(name)) if first.has_id else ""
         turns = f"{least:,}" if least == most else f"{least:,} to {most:,}"
         return TaskRow(first=first, title=self.title_of(first), label=label, attempts=len(lengths), turns=turns)
 
-    def _search(self, words: tuple[str, ...]) -> list[str]:
-        def has_all(first: Recording) -> bool:
-            text = f"{first.name}\n{first.model or ''}\n{self._text_of(first)}".casefold()
+    def _search(self, words: tuple[str, ...]) -> list[tuple[str, Recording]]:
+        """Each task that has such an attempt, with the first of them."""
+
+        def has_all(run: Recording) -> bool:
+            text = f"{run.name}\n{run.model or ''}\n{self._text_of(run)}".casefold()
             return all(word in text for word in words)
 
-        return [name for name, entries in self._by_name.items() if has_all(entries[0])]
+        def first_of(entries: list[Recording]) -> Recording | None:
+            attempts = (run for run in entries if run.is_attempt or run is entries[0])
+            return next((run for run in attempts if not words or has_all(run)), None)
+
+        return [(name, first) for name, entries in self._by_name.items() if (first := first_of(entries))]
 
     def _neighbour_of(self, run: Recording) -> Recording | None:
         """A recording of another task, to tell a template from the task's own words."""
@@ -97,7 +103,7 @@ class TaskList:
         """The user messages of its first request, without examples and without what the agent added."""
         if not run.has_prompts:
             return ""
-        request = self._catalog.history(self._catalog.first_call(run)).history
+        request = self.catalog.history(self.catalog.first_call(run)).history
         messages = request.messages(request.tail()[:_READ_MESSAGES], USER)
         messages = messages or request.messages(request.opening()[:_READ_MESSAGES], USER)
         texts = [self._without_keys(message.text)[:_READ_CHARACTERS] for message in messages]

@@ -73,3 +73,39 @@ tests:
               description: The service's log gives the cause, such as a full or slow disk.
           - exp_labels: {severity: warning, job: recording}
             exp_annotations: *not_written
+
+  - name: the service is down once no replica answers, or none is left
+    interval: 30s
+    input_series:
+      - {series: 'up{job="replay-service", instance="a"}', values: 0x20 stale}
+      - {series: 'up{job="replay-service", instance="b"}', values: 1x10 0x9 stale}
+    alert_rule_test:
+      - {alertname: ReplayDown, eval_time: 5m}
+      - alertname: ReplayDown
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: replay-service}
+            exp_annotations:
+              summary: No replica of the service answers.
+              description: The service's log says why it does not start.
+      - alertname: ReplayDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: replay-service}
+            exp_annotations:
+              summary: No replica of the service answers.
+              description: The service's log says why it does not start.
+
+  - name: a file that stays unreadable fires, and one that was being copied does not
+    interval: 1m
+    input_series:
+      - {series: 'replay_skipped_files{job="r", instance="a"}', values: 1x5 0x5 1x20}
+    alert_rule_test:
+      - {alertname: ReplayFilesSkipped, eval_time: 15m}
+      - alertname: ReplayFilesSkipped
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r}
+            exp_annotations:
+              summary: Some logs cannot be read, and are not served.
+              description: The service's log names each file, and what is wrong with it.

@@ -23,6 +23,29 @@ ENVIRONMENT = {
     "CONTAINERS_STORAGE_CONF": str(TOOLS / "storage.conf"),
 }
 
+# nginx tries the other replica only when it cannot connect: it never sends a POST twice.
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr;
+events {{ worker_connections 2048; }}
+http {{
+    access_log off;
+    client_body_temp_path body; proxy_temp_path proxy;
+    fastcgi_temp_path fastcgi; uwsgi_temp_path uwsgi; scgi_temp_path scgi;
+    upstream replicas {{ server {0}; server {1}; }}
+    server {{
+        listen 127.0.0.1:{port};
+        client_max_body_size 64m;
+        location / {{
+            proxy_pass http://replicas;
+            proxy_http_version 1.1;
+            proxy_buffering off;
+            proxy_read_timeout 1h;
+            add_header X-Replica $upstream_addr always;
+        }}
+    }}
+}}
+"""
+
 
 def attempt(*command, stdin="", env=None):
     variables = {**ENVIRONMENT, **(env or {})}

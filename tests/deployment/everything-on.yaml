@@ -4,9 +4,12 @@ image: {repository: team/replay-service, tag: "1", pullPolicy: Always}
 imagePullSecrets: [{name: pull}]
 replicaCount: 3
 settings: {workers: 2, inter-token-time: 12.5, cache-bytes: 268435456, fault: [429=0.1, cut=0.1], shutdown-grace: 120}
-extraEnv: [{name: REPLAY_UPSTREAM_API_KEY, valueFrom: {secretKeyRef: {name: upstream, key: key}}}]
+extraEnv:
+  - {name: REPLAY_UPSTREAM_API_KEY, valueFrom: {secretKeyRef: {name: upstream, key: key}}}
+  - {name: REPLAY_DEALS, valueFrom: {secretKeyRef: {name: valkey, key: url}}}
 apiKey: {value: test-key}
 trajectories: {existingClaim: logs, subPath: nightly, revision: 2}
+catalog: {existingClaim: ""}
 journal: {existingClaim: journal}
 startupSeconds: 1200
 preStopSeconds: 10

@@ -66,6 +66,9 @@ def dry_run(cluster, values, release="test"):
     ("values", "objects"),
     [
         pytest.param({}, 2, id="defaults"),
+        pytest.param({"catalog": {"existingClaim": "catalog"}}, 2, id="kept catalog"),
+        pytest.param({"replicaCount": 2, "settings": {"deals": "redis://valkey"}}, 2, id="shared deal"),
+        pytest.param({"replicaCount": 2, "settings": {"on-repeat": "last"}}, 2, id="no deal"),
         pytest.param(EVERYTHING, 9, id="everything, claim"),
         pytest.param({**EVERYTHING, "trajectories": {"files": {"a.jsonl": DEMO.read_text()}}}, 10, id="files"),
         pytest.param({**EVERYTHING, "trajectories": {"initContainer": FETCH}}, 9, id="init container"),
@@ -110,6 +113,9 @@ def test_lint_passes_and_everything_means_everything():
     ("values", "complaint"),
     [
         ({"replicas": 3}, "replicas"),
+        ({"replicaCount": 2}, "settings.deals"),
+        ({"autoscaling": {"enabled": True}}, "settings.deals"),
+        ({**EVERYTHING, "catalog": {"existingClaim": "a"}}, "only one replica"),
         ({"service": {"port": 99999}}, "port"),
         ({"settings": {"inter-token-tim": 20}}, "inter-token-tim"),
         ({"settings": {"jitter": 2}}, "jitter"),
@@ -152,7 +158,7 @@ def test_files_and_the_dashboard_arrive_unchanged():
 def test_the_rules_watch_only_their_own_release(tmp_path):
     spec = only(rendered({"prometheusRule": {"enabled": True}}), "PrometheusRule")["spec"]
     for rule in spec["groups"][0]["rules"]:
-        assert rule["expr"].count('{namespace="replay", job="test-replay-service"}') == rule["expr"].count("replay_")
+        assert rule["expr"].count('{namespace="replay", job="test-replay-service"}') == rule["expr"].count("{") > 0
     (tmp_path / "rules.yml").write_text(yaml.safe_dump(spec))
     run("promtool", "check", "rules", tmp_path / "rules.yml")
 
@@ -160,7 +166,7 @@ def test_the_rules_watch_only_their_own_release(tmp_path):
 @pytest.mark.parametrize(
     "values",
     [
-        lambda text: {"trajectories": {"files": {"a.jsonl": text}}},
+        lambda text: {"trajectories": {"files": {"a.jsonl": text}}, "settings": {"watch": False}},
         lambda text: {"trajectories": {"existingClaim": "logs", "revision": text}},
         lambda text: {"settings": {"tokenizer": text}},
         lambda text: {"apiKey": {"value": text}},
@@ -171,9 +177,13 @@ def test_a_changed_value_restarts_the_pods(values):
     assert pod(values("one")) == pod(values("one")) != pod(values("two"))
 
 
+def test_changed_files_leave_a_watching_pod_alone():
+    assert pod({"trajectories": {"files": {"a.jsonl": "one"}}}) == pod({"trajectories": {"files": {"a.jsonl": "two"}}})
+
+
 def test_an_upgrade_restarts_the_pods_only_if_their_configmap_or_secret_changed(cluster):
     def upgrade():
-        values = "trajectories.existingConfigMap=logs,apiKey.existingSecret=key"
+        values = "trajectories.existingConfigMap=logs,apiKey.existingSecret=key,settings.watch=false"
         notes = run("helm", "upgrade", "--install", "live", CHART, "--set", values, env=cluster)
         assert "OPENAI_BASE_URL=http://live-replay-service.replay.svc:9100/v1" in notes
         return run("kubectl", "get", "deployment/live-replay-service", "-o=jsonpath={.spec.template}", env=cluster)

@@ -42,10 +42,16 @@ def test_the_service_knows_every_variable_and_has_time_to_drain():
     assert int(replay["stop_grace_period"].removesuffix("s")) > Settings().shutdown_grace
 
 
+def test_it_can_run_as_the_owner_of_private_logs_with_a_catalog_of_their_own():
+    usual, own = compose()["replay"], compose(RUN_AS="1000:1000")["replay"]
+    assert (usual["user"], own["user"]) == ("10001:10001", "1000:1000")
+    assert usual["environment"]["REPLAY_CATALOG"] != own["environment"]["REPLAY_CATALOG"]
+
+
 def test_prometheus_accepts_its_files_as_they_are_mounted(tmp_path):
     for volume in compose()["prometheus"]["volumes"]:
         (tmp_path / Path(volume["target"]).name).write_bytes(Path(volume["source"]).read_bytes())
-    assert "4 rules found" in run("promtool", "check", "config", tmp_path / "prometheus.yml")
+    assert "6 rules found" in run("promtool", "check", "config", tmp_path / "prometheus.yml")
 
 
 def test_grafana_looks_where_the_dashboard_is_mounted():

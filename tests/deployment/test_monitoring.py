@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import yaml
-from deployment_tools import CHART, background, free_ports, run, wait_for_200
+from deployment_tools import CHART, NGINX, background, free_ports, run, wait_for_200
 from support import ROOT, chat_body, events_of, history, result, store, task, user, wait_until
 
 from replay_service.process.service import running_service
@@ -28,29 +28,6 @@ PACE = ["--time-to-first-token", "200", "--inter-token-time", "80"]
 RULES = CHART / "files/alerts.yml"
 PANELS = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
-
-# nginx tries the other replica only when it cannot connect: it never sends a POST twice.
-NGINX = """
-daemon off; master_process off; pid nginx.pid; error_log stderr;
-events {{ worker_connections 2048; }}
-http {{
-    access_log off;
-    client_body_temp_path body; proxy_temp_path proxy;
-    fastcgi_temp_path fastcgi; uwsgi_temp_path uwsgi; scgi_temp_path scgi;
-    upstream replicas {{ server {0}; server {1}; }}
-    server {{
-        listen 127.0.0.1:{port};
-        client_max_body_size 64m;
-        location / {{
-            proxy_pass http://replicas;
-            proxy_http_version 1.1;
-            proxy_buffering off;
-            proxy_read_timeout 1h;
-            add_header X-Replica $upstream_addr always;
-        }}
-    }}
-}}
-"""
 
 
 class Prometheus:

@@ -1,11 +1,12 @@
-"""`--on-repeat next`."""
+"""Dealing, which is the default."""
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 from proxied import call, seen, system
-from support import chat_body, history, store, task, text_of, trajectory, turn, user
+from support import ManualClock, chat_body, history, store, task, text_of, trajectory, turn, user
 
 from replay_service.process.service import running_service
 
@@ -20,12 +21,30 @@ def test_replies_come_in_recorded_order_and_again_for_each_run_label(serve):
     assert text_of(server.chat(FIRST, headers={"x-replay-attempt": "2"})) == "a2 step 0"
 
 
-def test_without_dealing_the_start_says_that_attempts_are_left_out(serve, caplog):
-    serve(*ATTEMPTS, on_repeat="last")
-    serve(ATTEMPTS[0])
-    assert caplog.records == []
-    serve(*ATTEMPTS)
-    assert "--on-repeat next" in caplog.text
+def test_every_attempt_is_served_unless_the_last_is_asked_for(serve):
+    dealing, last = serve(*ATTEMPTS), serve(*ATTEMPTS, on_repeat="last")
+    assert [text_of(dealing.chat(FIRST))[1] + text_of(last.chat(FIRST))[1] for _ in range(3)] == ["02", "12", "22"]
+
+
+def test_runs_that_share_a_session_header_get_different_attempts(serve):
+    server = serve(*ATTEMPTS)
+    assert [text_of(server.chat(FIRST, headers={"x-session-id": "example-0"}))[1] for _ in range(6)] == list("012012")
+
+
+def test_an_agent_that_hangs_up_and_asks_again_at_once_keeps_its_attempt(serve):
+    server = serve(*ATTEMPTS, inter_token_time=1000, clock=(clock := ManualClock()))
+    for run in "abc":
+        with ExitStack() as streams:
+
+            def start(run=run):
+                body = chat_body(FIRST, stream=True)
+                return streams.enter_context(server.http.stream("POST", f"/runs/{run}/v1/chat/completions", json=body))
+
+            replies = [start() for _ in range(3)]
+            replies.pop().close()
+            replies.append(start())
+            clock.move_to(clock.time + 1000)
+            assert [f"call_a{n}_0".encode() in reply.read() for n, reply in enumerate(replies)] == [True] * 3
 
 
 def test_a_known_agents_attempts_are_dealt_though_each_names_another_host(serve):

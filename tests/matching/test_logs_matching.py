@@ -127,7 +127,7 @@ def test_task_options_choose_what_is_served(serve):
 
 def test_all_attempts_are_kept(serve):
     first, second = task("a", tag="1"), task("a", tag="2")
-    server = serve(first, second)
+    server = serve(first, second, on_repeat="last")
     assert text_of(server.chat(history(first, 0))) == "a2 step 0"
     assert text_of(server.chat(history(first, 0), headers={"X-Replay-Attempt": "0"})) == "a1 step 0"
     assert served(server.chat(history(first, 1))) == ("a1 step 1", "hit")
@@ -149,7 +149,7 @@ def test_attempts_with_the_same_ids_are_told_apart_by_their_earlier_turns(serve)
 
 def test_attempts_that_begin_alike_follow_the_pinned_one(serve):
     attempts = [numbered("same", ending="first"), numbered("same", ending="second")]
-    server = serve(*attempts)
+    server = serve(*attempts, on_repeat="last")
     assert text_of(server.chat(history(attempts[0], 1), "/attempts/0/chat/completions")) == "first"
     assert text_of(server.chat(history(attempts[0], 1))) == "second"
 

@@ -377,7 +377,10 @@ class TestTheFewestAndLightestDifferences:
         assert seen(server.chat([system(system_text), TASK], temperature=0)).startswith("0: hit")
 
     def test_else_the_last_one_loaded_and_that_is_drift(self, proxied):
-        assert seen(proxied(call([TASK], "first"), call([TASK], "last")).chat([TASK])) == "last: hit (choice)"
+        assert (
+            seen(proxied(call([TASK], "first"), call([TASK], "last"), on_repeat="last").chat([TASK]))
+            == "last: hit (choice)"
+        )
 
 
 def test_tasks_that_share_a_text_are_ambiguous_unless_pinned_and_inspect_says_so(proxied, tmp_path):

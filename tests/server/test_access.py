@@ -16,7 +16,7 @@ from replay_service.settings import Settings
 
 CHAT = "/v1/chat/completions"
 ASK = chat_body([user("Go")])
-OPEN = ("/healthz", "/readyz", "/metrics")
+OPEN = ("/health", "/healthz", "/readyz", "/metrics")
 BROWSER = {"user-agent": "Mozilla/5.0"}
 
 
