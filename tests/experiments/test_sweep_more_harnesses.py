@@ -44,7 +44,7 @@ def test_mini_swe_agent_replays_and_a_deleted_file_is_named(tmp_path):
 
 def test_a_trial_that_timed_out_stops_and_is_verified(tmp_path):
     place = HarborPlace(tmp_path)
-    place.record(*TERMINUS, "-i", "sum", "--agent-timeout-multiplier=0.2", stalls_from=5)
+    place.record(*TERMINUS, "-i", "north", "--agent-timeout-multiplier=0.2", stalls_from=5)
     (result,) = place.job.glob("*/result.json")
     assert json.loads(result.read_bytes())["exception_info"]["exception_type"] == "AgentTimeoutError"
     done, report = place.sweep("out")
