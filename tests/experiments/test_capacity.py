@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from msgspec.structs import replace
 from sweeping import cli
 
 from replay_service.experiments.statistics import time_change
@@ -70,6 +71,22 @@ def test_the_report_leads_with_what_binds_a_fleet(tmp_path, bound, expected, wor
     assert words in output.splitlines()[0]
     assert status == (expected[0] == "knee")
     assert max(len(line) for line in output.splitlines() if "CONCURRENCY" in line) <= 100
+
+
+@pytest.mark.parametrize(
+    ("broken", "expected"),
+    [
+        ({"status": "failed", "reward": 0.0, "exception": "MemoryError"}, ("knee", 4, None, "memory")),
+        (
+            {"status": "errored", "reward": None, "error": "no slot", "failed_phase": "start"},
+            ("knee", 4, "start", None),
+        ),
+    ],
+)
+def test_trials_that_load_breaks_are_no_throughput(tmp_path, broken, expected):
+    for path in sorted(fleet(tmp_path).glob("levels/16/*/trial.json"))[4:]:
+        replace(Trial.read(path), **broken).save(path)
+    assert capacity(tmp_path) == expected
 
 
 def test_compare_finds_a_slower_phase_and_takes_noise_for_none(tmp_path):

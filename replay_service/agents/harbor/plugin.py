@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -90,8 +91,9 @@ class PinTrials:
 
 def _proxy_exemption(config: Any, host: str) -> dict[str, str]:
     """A proxy in the sandbox cannot reach the replay. The hosts that the job or the task exempts stay exempt."""
-    task_file = config.task.get_local_path() / "task.toml"
-    task = tomllib.loads(task_file.read_text()) if task_file.is_file() else {}
+    task = {}
+    with suppress(OSError, ValueError):  # a registry's task may not be here yet
+        task = tomllib.loads((config.task.get_local_path() / "task.toml").read_text())
     variables = {**task.get("environment", {}).get("env", {}), **config.environment.env}
     exempt = os.path.expandvars(variables.get("no_proxy") or variables.get("NO_PROXY") or "localhost,127.0.0.1")
     return dict.fromkeys(["no_proxy", "NO_PROXY"], exempt if exempt == "*" else f"{exempt},{host}")

@@ -1,6 +1,7 @@
 """What a host can hold: each level's throughput, phases and resources, and where throughput stops growing."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean
@@ -53,7 +54,7 @@ class Throughput(Struct, kw_only=True):
     finding: Literal["knee", "growing", "unknown"]
     concurrency: int | None = None  # the last level up to which throughput grew
     next_concurrency: int | None = None
-    phase: Phase | None = None  # the one that took longer
+    phase: Phase | None = None  # the one that took longer, or failed
     resource: Resource | None = None  # the one that ran out
     why_unknown: str | None = None
 
@@ -64,11 +65,13 @@ class Load(NamedTuple):
     concurrency: int
     trials: int
     peak: int  # the most that ran at once
-    trials_per_minute: float
-    mean_seconds: float
+    sound: int  # those that did not error, nor fail where they pass at the lowest level
+    seconds: float
+    mean_seconds: float  # of a trial
     phases: dict[Phase, Durations]
     host: Host
     killed: int
+    failed_phases: Counter[Phase]
     lag: float
 
 
@@ -109,15 +112,15 @@ def host_of(samples: Sequence[HostSample], clock: LevelClock) -> Host:
 
 
 def capacity_of(levels: Sequence[Load]) -> Throughput:
-    """A knee needs trials that got slower or errored. Else throughput lags only because the level's end was idle."""
+    """A knee needs trials that got slower or broke. Else throughput lags only because the level's end was idle."""
     levels = [
         level
         for level, before in zip(levels, [None, *levels], strict=False)
         if not before or before.concurrency < before.trials
     ]
-    if len(levels) < 2 or not levels[0].trials_per_minute:
+    if len(levels) < 2 or not levels[0].sound:
         return Throughput(
-            finding="unknown", why_unknown="it takes two finished levels, with trials enough to fill both"
+            finding="unknown", why_unknown="it takes two levels with enough trials, and a verdict at the lowest"
         )
     for low, high in pairwise(levels):
         if _is_bound(low, high) and _is_bound(low, levels[-1]):
@@ -138,10 +141,9 @@ def capacity_of(levels: Sequence[Load]) -> Throughput:
 
 
 def _gains(low: Load, high: Load) -> tuple[float, float]:
-    """In concurrency, and in throughput."""
-    return min(high.concurrency, high.trials) / low.concurrency, high.trials_per_minute / (
-        low.trials_per_minute or math.inf
-    )
+    """In concurrency, and in throughput. A trial that load broke may end early, and is no gain."""
+    offered = min(high.concurrency, high.trials) / low.concurrency
+    return offered, high.sound / high.seconds * low.seconds / (low.sound or math.inf)
 
 
 def _scales(low: Load, high: Load) -> bool:
@@ -153,14 +155,19 @@ def _is_bound(low: Load, high: Load) -> bool:
     offered, gained = _gains(low, high)
     if _scales(low, high):
         return False
-    return not gained or high.mean_seconds / low.mean_seconds >= max(1.15, (offered / gained) ** 0.4)
+    if not gained:
+        return True
+    cost = (high.mean_seconds / high.sound) / (low.mean_seconds / low.sound)  # trials' time, for each sound one
+    return bool(cost >= max(1.15, (offered / gained) ** 0.4))
 
 
 def _slowed_phase(low: Load, high: Load) -> Phase | None:
-    """The one in which most of the added time went."""
+    """The one in which most of the added time went, or else the one that newly failed most."""
     growth = {phase: (high.phases[phase].mean_seconds or 0) - (low.phases[phase].mean_seconds or 0) for phase in PHASES}
     phase, added = max(PHASES, key=growth.__getitem__), high.mean_seconds - low.mean_seconds
-    return phase if growth[phase] > max(0.0, added / 2) and growth[phase] > 0.1 * low.mean_seconds else None
+    if growth[phase] > max(added / 2, 0.1 * low.mean_seconds):
+        return phase
+    return next((phase for phase, _ in (high.failed_phases - low.failed_phases).most_common()), None)
 
 
 def _spent_resource(low: Load, high: Load) -> Resource | None:

@@ -260,7 +260,11 @@ def report_of_sweep(folder: SweepFolder) -> Report:
             f"Trials reach the service at {sweep.reachable_host}. If the sandboxes are not on this host, "
             "its CPU, memory and disk are not theirs."
         )
-    loads = [tallies[level.concurrency].load(level) for level in levels if level.seconds and not level.missing]
+    loads = [
+        tallies[level.concurrency].load(level, tallies[min(tallies)])
+        for level in levels
+        if level.seconds and not level.missing
+    ]
     report = Report(
         source="sweep",
         pace=pace_of(sweep),
@@ -361,6 +365,7 @@ class _Tally:
         self.own_seconds: dict[int, dict[Phase, float]] = {}  # of each trial's phases, without the model's time
         self._starts: list[tuple[TrialReport, float]] = []
         self._killed = self._provider_errors = 0
+        self._failed_phases: Counter[Phase] = Counter()
         self._drift: Counter[str] = Counter()
         self._waits: list[float] = []
         self._lags: list[float] = []
@@ -387,6 +392,7 @@ class _Tally:
         if row.changed or (row.changed is None and trial.status != "passed"):
             found = explain(trial, planned)
             self._killed += found.cause == "killed"
+            self._failed_phases.update([trial.failed_phase] if trial.failed_phase else [])
             row.agent_error = (trial.exception if trial.failed_phase != "verify" else None) or error_line(
                 trial.agent_output
             )
@@ -519,16 +525,20 @@ class _Tally:
             host=host_of(samples, clock),
         )
 
-    def load(self, level: Level) -> Load:
+    def load(self, level: Level, lowest: "_Tally") -> Load:
+        passes = {row.number for row in lowest.rows if row.status == "passed"}
+        broken = sum(row.status == "failed" and row.number in passes for row in self.rows)
         return Load(
             concurrency=level.concurrency,
             trials=level.total,
             peak=level.peak_concurrency,
-            trials_per_minute=level.trials_per_minute or 0,
+            sound=level.total - level.errored - broken,
+            seconds=level.seconds,
             mean_seconds=fmean(end - start for start, end in self.lifetimes),
             phases=level.phases,
             host=level.host,
             killed=self._killed,
+            failed_phases=self._failed_phases,
             lag=level.lag_p95_seconds or 0,
         )
 

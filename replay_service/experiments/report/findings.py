@@ -131,8 +131,8 @@ def capacity_headline(report: Report) -> list[str]:
     if found.phase:
         then, now = (duration(level.phases[found.phase].mean_seconds) for level in (low, high))
         lines.append(f"On average, {PHASE_IN_WORDS[found.phase]} goes from {then} to {now}.")
-    if high.errored > low.errored:
-        lines.append(f"Errored trials go from {low.errored} to {high.errored}.")
+    if (high.passed or 0) < (low.passed or 0) or high.errored > low.errored:
+        lines.append(f"Passes go from {low.passed} to {high.passed}, and errors from {low.errored} to {high.errored}.")
     if not found.resource and high.host.samples:
         lines.append("Nothing ran out on this host: look for a lock, a queue, a quota or another host.")
     return lines
