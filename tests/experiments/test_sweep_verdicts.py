@@ -2,8 +2,10 @@
 
 import json
 import sys
+import tempfile
 
-from sweeping import Workplace
+from support import task
+from sweeping import AGENT, Workplace
 
 from replay_service.agents.verifiers.results import results_in
 
@@ -20,9 +22,9 @@ for task, result in json.load(open("new.json")).items():
 KEY = "sk-proj-a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6"
 
 
-def scored(task, checksum="1", **rewards):
+def scored(name, checksum="1", **rewards):
     times = {"api_request_times_msec": [50]}
-    known = {"task_name": task, "task_checksum": checksum, "agent_result": {"metadata": times}}
+    known = {"task_name": name, "task_checksum": checksum, "agent_result": {"metadata": times}}
     return known | {"verifier_result": {"rewards": rewards}, "config": {"environment": {"type": "daytona"}}}
 
 
@@ -72,3 +74,10 @@ def test_a_simulated_user_of_verifiers_is_no_trial_and_an_error_keeps_its_text(t
         ("sum", 0.5, {"right": 1.0}, None),
         ("sort", None, {}, "SandboxError: no slot is free"),
     ]
+
+
+def test_a_sweep_outlives_the_cleaning_of_its_temporary_folder(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    command = ["sh", "-c", 'rm -r scratch/* && exec "$@"', "sh", *AGENT]
+    assert Workplace(tmp_path, task("a")).sweep("--fail-on=failure", command=command)[0] == 0
