@@ -76,6 +76,9 @@ def sweep(
     harbor: Annotated[
         bool, _own("--harbor", None, "PATH is a Harbor job: run it again. Arguments after -- go to `harbor run`.")
     ] = False,
+    play: Annotated[
+        bool, _own("--play", None, "With --harbor: run the recorded commands, with no agent installed.")
+    ] = False,
     attempts: Annotated[
         int | None,
         _own(
@@ -144,6 +147,10 @@ def sweep(
         again = {name: options[name] or () for name in ("redact", "ignore")}
         again |= {"command": command, "verify": _words(verify) if verify is not None else ()}
         run = partial(sweeps.resume, folder, restore=partial(_restored, again, real_model, passed))
+    elif play and not harbor:
+        raise UserError(
+            "--play needs --harbor. For another sandbox: sweep PATH -- replay-service play --sandbox COMMAND"
+        )
     elif not (paths and output and (command or harbor)):
         lacking = "PATH" if not paths else "-o DIR" if not output else "`-- COMMAND`"
         raise UserError(f"{lacking} is missing: sweep PATH... --concurrency-sweep 1,5,25 -o DIR -- COMMAND...")
@@ -172,6 +179,7 @@ def sweep(
             verify=None if verify is None else _words(verify),
             job=job,
             harness=_HARBOR if harbor else None,
+            play=play,
             attempts=attempts,
             n_tasks=n_tasks,
             timeout=timeout,

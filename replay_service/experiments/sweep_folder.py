@@ -70,6 +70,7 @@ class Sweep(_SweepHeader, kw_only=True):
     verify: list[str] | None = None
     job: bool = False
     harness: str | None = None  # the profile that runs the recorded job again; `command` has only added arguments
+    play: bool = False  # the harness runs the player, and not the recorded agent
     attempts: int | None = None
     n_tasks: int | None = None
     timeout: float | None = None

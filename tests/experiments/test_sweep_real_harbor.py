@@ -82,6 +82,15 @@ def test_a_sandbox_that_sometimes_fails_is_flaky_and_a_slow_command_is_found(pla
     assert Path(difference["directory"]).parts[0] == "flaky"
 
 
+def test_the_player_gets_the_same_rewards_and_finds_a_deleted_file(place):
+    done, report = place.sweep("played", "--play", "--concurrency-sweep=8")
+    assert done.returncode == 0
+    assert [(trial["instance"], trial["reward"]) for trial in report["trials"]] == place.rewards()
+    assert (report["levels"][0]["misses"], report["levels"][0]["divergences"]) == (0, 0)
+    _, report = place.sweep("lost", "--play", "--task=north", "--attempts=1", "--", "--ek", "remove=north")
+    assert [(trial["reward"], trial["cause"]) for trial in report["trials"]] == [(0, "missing_file")]
+
+
 def sweep_of_agents(path, agents, *arguments, **config):
     """A job with a trial for each agent, in a shell full of real keys. Gives all that the sandboxes were asked."""
     place = HarborPlace(path)

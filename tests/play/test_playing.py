@@ -108,8 +108,7 @@ def test_a_sweep_plays_a_sub_agent_in_its_place_and_names_what_it_cannot_play(lo
     )
     assert files_of(repo) == {"f": b"1\n2\n3\n"}
     assert "exit 7" in done.stdout
-    (trial,) = tmp_path.glob("out/levels/1/*/trial.json")
-    assert "a call that cannot be played: NotebookEdit" in trial.read_text()
+    assert "could not be played: NotebookEdit (1)" in done.stdout + done.stderr
     assert playability(RUNS[1], catalog_of(RUNS[1:2]).recordings()[0].profile) == (4, ["NotebookEdit"])
 
 

@@ -50,6 +50,7 @@ class Relaunch:
     directory: Path  # where the harness will run
     arguments: Sequence[str] = ()  # the user's own, for the harness
     passed: Collection[str] = ()  # the variables that the agent inherits, whatever they are
+    plays: bool = False  # the player takes the place of the recorded agent
 
 
 @dataclass(frozen=True, kw_only=True)

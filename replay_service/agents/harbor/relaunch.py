@@ -15,7 +15,8 @@ from replay_service.agents.common.values import dig
 from replay_service.agents.harbor import jobs
 from replay_service.errors import UserError
 
-_PLUGIN_MODULE = "replay_service_harbor"
+_PLUGIN_MODULE, _PLAYER_MODULE = "replay_service_harbor", "replay_service_harbor_player"
+_OF_ANY_AGENT = ("override_timeout_sec", "max_timeout_sec", "extra_allowed_hosts", "env")  # so the player's too
 # What a trial's configuration and a job's have in common, beside tasks and agents.
 _SHARED = ("environment", "verifier", "user_agent", "artifacts", "override_error_policy", "extra_instructions")
 _SHARED_PATTERN = re.compile(r"\w*timeout_multiplier|extra_instruction_paths")
@@ -87,6 +88,11 @@ def prepare(
     plugin = folder / "plugin"
     plugin.mkdir()
     shutil.copyfile(Path(__file__).with_name("plugin.py"), plugin / f"{_PLUGIN_MODULE}.py")
+    if relaunch.plays:
+        shutil.copyfile(Path(__file__).with_name("player.py"), plugin / f"{_PLAYER_MODULE}.py")
+        (plugin / "player.json").write_bytes(
+            jsontext.dumps({"package": str(Path(__file__).parents[2] / "__init__.py")})
+        )
     rules = {"key_variable": "REPLAY_API_KEY", "model_access": MODEL_ACCESS.pattern, "passed": list(relaunch.passed)}
     (plugin / "trials.json").write_bytes(jsontext.dumps({**rules, "trials": plan}))
     ours = {name: value for name, value in environment.items() if leads_to_a_model(name, value)}
@@ -127,9 +133,14 @@ def _recorded_trial(log: Path, relaunch: Relaunch) -> _RecordedTrial:
             _located(Path(task["path"]), [*log.resolve().parents, *recorded_at.parents, relaunch.directory])
         )
     shared = {name: value for name, value in config.items() if name in _SHARED or _SHARED_PATTERN.fullmatch(name)}
+    agent = config["agent"]
+    if relaunch.plays:
+        agent = {name: agent[name] for name in _OF_ANY_AGENT if name in agent}
+        agent["import_path"] = f"{_PLAYER_MODULE}:HarborPlayer"
+        shared.pop("user_agent", None)
     return _RecordedTrial(
         task=task,
-        agent=_without_access(config["agent"], "agent", relaunch.passed, left_out),
+        agent=_without_access(agent, "agent", relaunch.passed, left_out),
         shared={name: _without_access(value, name, relaunch.passed, left_out) for name, value in shared.items()},
         left_out=left_out,
     )

@@ -61,6 +61,7 @@ from replay_service.experiments.sweep_folder import (
 )
 from replay_service.files import journal
 from replay_service.files.documents import Document
+from replay_service.matching.playing import UNPLAYED
 from replay_service.secrets import Secrets
 from replay_service.settings import Settings
 
@@ -367,6 +368,7 @@ class _Tally:
         self._killed = self._provider_errors = 0
         self._failed_phases: Counter[Phase] = Counter()
         self._drift: Counter[str] = Counter()
+        self._unplayed: Counter[str] = Counter()  # calls, by tool
         self._waits: list[float] = []
         self._lags: list[float] = []
         self._doubts: Counter[str] = Counter()
@@ -449,6 +451,8 @@ class _Tally:
         self._waits += [call.started - since for since, call in trace.sandbox_waits()]
         self._lags += [call.lag for call in calls if is_answered(call) and call.outcome != "forwarded"]
         self._drift.update(kind for call in calls for kind in call.drift)
+        places = (found.where for call in calls for found in call.differences)
+        self._unplayed.update(where.removeprefix(UNPLAYED) for where in places if where.startswith(UNPLAYED))
         self._provider_errors += sum(call.outcome == "provider_error" for call in calls)
         results = [result for call in calls for result in call.results]
         self._results += len(results)
@@ -548,6 +552,8 @@ class _Tally:
         ]
         if drift := ", ".join(f"{kind} ({count})" for kind, count in self._drift.items() if kind != "output"):
             notes.append(f"At concurrency {self.concurrency}, calls that differ from the recording in: {drift}.")
+        if unplayed := ", ".join(f"{tool} ({count})" for tool, count in self._unplayed.most_common()):
+            notes.append(f"At concurrency {self.concurrency}, tool calls that could not be played: {unplayed}.")
         if self._provider_errors:
             notes.append(f"At concurrency {self.concurrency}, replayed provider errors: {self._provider_errors}.")
         if (lag := _seconds_at(self._lags, 95) or 0) > _NOTABLE_LAG_SECONDS:

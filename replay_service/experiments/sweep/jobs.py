@@ -31,7 +31,9 @@ def relauncher_named(name: str) -> Relauncher:
 
 
 def relaunch_of(sweep: Sweep) -> Relaunch:
-    return Relaunch(arguments=sweep.command[1:], directory=Path(sweep.directory), passed=sweep.pass_env)
+    return Relaunch(
+        arguments=sweep.command[1:], directory=Path(sweep.directory), passed=sweep.pass_env, plays=sweep.play
+    )
 
 
 async def run_jobs(level: LevelRun) -> None:
