@@ -1,112 +1,146 @@
-"""The `replay` fixture. pytest imports this at every start, so the service's code waits until it is asked for."""
+"""The `replay` marker and fixture. pytest imports this at every start, so all else waits until it is asked for."""
 
-import hashlib
-import re
+import os
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack
-from itertools import count
-from pathlib import Path
+from collections.abc import Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import pytest
 
 if TYPE_CHECKING:
-    from replay_service.testing import Replay
+    from replay_service.testing.suite import Starter, Suite
 
-# No installer checks which pytest loads this, and pytest 6 has no stash.
-_STARTED: WeakKeyDictionary[pytest.Item, list["Replay"]] = WeakKeyDictionary()
-_REPORTED: WeakSet[pytest.Item] = WeakSet()
 _MODE_VARIABLE = "REPLAY_RECORD"
-_LONGEST_NAME = 120
+_EARLY = "Point the SDKs' variables at the service before collection, for clients that are built at import time."
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
-    parser.getgroup("replay-service").addoption(
+    group = parser.getgroup("replay-service")
+    group.addoption(
         "--replay-record",
         choices=("once", "new", "all", "none"),
-        help="Use this mode wherever a test gives record=. With `none`, no such test calls a provider.",
+        help="Use this mode wherever a test has the marker or gives record=. With `none`, none calls a provider.",
     )
+    group.addoption("--replay-early", action="store_true", help=_EARLY)
+    parser.addini("replay_early", _EARLY, type="bool", default=False)
+    parser.addini("replay_defaults", "Arguments for the marker and for record=, as NAME=VALUE lines.", type="linelist")
+
+
+def pytest_load_initial_conftests(early_config: "pytest.Config") -> None:
+    if early_config.known_args_namespace.replay_early or early_config.getini("replay_early"):
+        _suite(early_config).point_early()
 
 
 def pytest_configure(config: "pytest.Config") -> None:
-    """Through the environment, so that it also reaches `replaying`."""
-    if mode := config.getoption("--replay-record"):
+    config.addinivalue_line("markers", "replay(*paths, **arguments): record the test's model calls once, then replay")
+    if mode := config.getoption("--replay-record"):  # through the environment, so that it also reaches `replaying`
         patch = pytest.MonkeyPatch()
         patch.setenv(_MODE_VARIABLE, mode)
         config.add_cleanup(patch.undo)
+    if config.getoption("dist", "no") != "no" and not hasattr(config, "workerinput"):
+        _end_early(config)  # xdist's workers inherit our variables, and each starts a service of its own
+
+
+def pytest_collection_finish(session: "pytest.Session") -> None:
+    _end_early(session.config)
+
+
+def pytest_deselected(items: Sequence[pytest.Item]) -> None:
+    for item in items:
+        vars(item.config).setdefault("_replay_left_out", []).append(item)
 
 
 @pytest.fixture
-def replay(request: pytest.FixtureRequest) -> Iterator[Callable[..., "Replay"]]:
-    """Call it as `replay_service.testing.replaying`. The service ends with the test, which fails on a miss."""
-    from replay_service.testing import replaying
-
-    item, services = request.node, ExitStack()
-    _STARTED[item] = []
-    _REPORTED.discard(item)
-    names = _recording_names(item)
-
-    def start(*paths: Any, **options: Any) -> "Replay":
-        if not paths and options.get("record") is not None:
-            paths = (next(names),)
-        service = services.enter_context(replaying(*paths, **options))
-        _STARTED[item].append(service)
-        return service
-
-    yield start
-    try:
-        services.close()
-    except AssertionError:
-        if item not in _REPORTED:  # the miss came after the test, in another fixture's teardown
-            raise
+def replay(request: pytest.FixtureRequest) -> "Starter":
+    """Call it as `replay_service.testing.replaying`. In a test with the marker, it is also the marker's service."""
+    starter = _suite(request.config).starter_of(request.node)
+    request.addfinalizer(starter.close_called)
+    return starter
 
 
-@pytest.hookimpl(hookwrapper=True, tryfirst=True)  # pytest 7 may come with a pluggy that has no `wrapper`
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """This follows the marks that skip a test, and comes before its fixtures, which may build a client."""
+    if item.get_closest_marker("replay"):
+        _suite(item.config).starter_of(item).start_marked()
+
+
+@pytest.hookimpl(hookwrapper=True)  # pytest 7 may come with a pluggy that has no `wrapper`
+def pytest_fixture_setup(fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, None]:
+    """A recording that a fixture of wider scope opens belongs to several tests."""
+    before = set(_open_takes())
+    yield
+    if fixturedef.scope != "function" and (opened := set(_open_takes()) - before):
+        _suite(request.config).share(opened, fixturedef.scope)
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item, call: "pytest.CallInfo[None]") -> Generator[None, Any, None]:
-    """Checked in the fixture's teardown alone, a test with a miss would be reported as passed, plus an error."""
-    if call.when == "call" and (call.excinfo is None or isinstance(call.excinfo.value, Exception)):
-        problem = _problem(item)
-        if problem and call.excinfo:
-            call.excinfo.value.add_note(problem)
-        elif problem:
-            call.excinfo = type(call).from_call(lambda: pytest.fail(problem, pytrace=False), "call").excinfo
+    """Checked at its teardown alone, a test with a miss would be reported as passed, plus an error."""
+    suite = _started_suite(item.config)
+    if suite:
+        suite.check(item, call)
     report = (yield).get_result()
     if report.failed or hasattr(report, "wasxfail"):
-        _spoil_recordings()
-    elif report.skipped:  # a fixture of wider scope goes on with the other tests
-        _spoil_recordings(service.path for service in _STARTED.get(item, []))
+        _spoil(_open_takes())
+    if not report.passed:
+        vars(item.config).setdefault("_replay_left_out", []).append(item)
+        if suite:
+            suite.note_unfinished(item)
 
 
 def pytest_keyboard_interrupt() -> None:
-    _spoil_recordings()
+    _spoil(_open_takes())
 
 
-def _spoil_recordings(paths: Iterable[Path | None] | None = None) -> None:
-    """Those that are being made now, or only those at `paths`, will not be saved."""
-    if takes := sys.modules.get("replay_service.recorder.takes"):
-        wanted = None if paths is None else set(paths)
-        for take in list(takes.OPEN_TAKES):
-            take.is_spoiled = take.is_spoiled or wanted is None or take.path in wanted
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session: "pytest.Session") -> None:
+    if (suite := _started_suite(session.config)) and getattr(session, "items", None):  # xdist's controller has none
+        if session.shouldstop or session.shouldfail:
+            _spoil(_open_takes())
+        unused = suite.unused_recordings(session)
+        getattr(session.config, "workeroutput", vars(session.config))["_replay_unused"] = unused
 
 
-def _recording_names(item: pytest.Item) -> Iterator[Path]:
-    """`recordings/MODULE/CLASS.TEST.json` beside the test, and `-2` and so on for its further services."""
-    module = Path(getattr(item, "path", None) or item.fspath)  # pytest 6 has no `path`
-    name = ".".join([*(node.name for node in item.listchain() if isinstance(node, pytest.Class)), item.name])
-    if not re.fullmatch(rf"[\w.]{{1,{_LONGEST_NAME}}}", name, re.ASCII):  # parameters may differ in any character
-        words = "-".join(re.findall(r"[\w.]+", name, re.ASCII))[:_LONGEST_NAME]
-        name = f"{words}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
-    for number in count(1):
-        yield module.parent / "recordings" / module.stem / f"{name}{f'-{number}' if number > 1 else ''}.json"
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    """Each of xdist's workers knows only what its own tests opened."""
+    if (unused := getattr(node, "workeroutput", {}).get("_replay_unused")) is not None:
+        earlier = vars(node.config).get("_replay_unused", unused)
+        node.config._replay_unused = [path for path in unused if path in earlier]
 
 
-def _problem(item: pytest.Item) -> str | None:
-    for service in _STARTED.get(item, []):
-        try:
-            service.check()
-        except AssertionError as error:
-            _REPORTED.add(item)
-            return str(error)
-    return None
+def pytest_terminal_summary(terminalreporter: Any, config: "pytest.Config") -> None:
+    if unused := vars(config).get("_replay_unused"):
+        terminalreporter.section("recordings that no test uses")
+        for path in unused:
+            terminalreporter.line(os.path.relpath(path))
+
+
+def _suite(config: "pytest.Config") -> "Suite":
+    """It is kept on `config`. No installer checks which pytest loads this, and pytest 6 has no stash."""
+    from replay_service.testing.suite import Suite
+
+    suite = _started_suite(config)
+    if suite is None:
+        suite = vars(config)["_replay_suite"] = Suite(config, vars(config).setdefault("_replay_left_out", []))
+        config.add_cleanup(suite.close)
+    return suite
+
+
+def _started_suite(config: "pytest.Config") -> "Suite | None":
+    return vars(config).get("_replay_suite")
+
+
+def _end_early(config: "pytest.Config") -> None:
+    if suite := _started_suite(config):
+        suite.end_early()
+
+
+def _open_takes() -> Iterable[Any]:
+    return getattr(sys.modules.get("replay_service.recorder.takes"), "OPEN_TAKES", ())
+
+
+def _spoil(takes: Iterable[Any]) -> None:
+    """They will not be saved, and may lack calls."""
+    for take in takes:
+        take.is_spoiled = take.is_partial = True

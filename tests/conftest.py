@@ -12,6 +12,8 @@ from support import HAS_DIRECT, TRANSPORT, serving, store
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+os.environ.pop("CI", None)  # with it, no test would record
+
 # LiteLLM fetches these two when it is imported.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
 

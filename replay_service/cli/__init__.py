@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from replay_service.cli import bench, play, recordings, reporting, serving, sweep
+from replay_service.cli import bench, play, recordings, reporting, run, serving, sweep
 from replay_service.cli.printing import hide, printable, without_keys
 from replay_service.errors import UserError
 from replay_service.secrets import Secrets
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command("serve", short_help="Answer an agent's calls from its logs.")(serving.serve)
 app.command("record")(serving.record)
+app.command("run", short_help="Record a command's calls once, then replay them and fail on a change.")(run.run)
 app.command("import", short_help="Convert logs to one file in our own format.")(recordings.import_logs)
 app.command("inspect")(recordings.inspect)
 app.command("sweep", cls=sweep.TakesCommand, short_help="Run an agent on every task at several concurrencies.")(

@@ -6,17 +6,20 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from replay_service.settings import DeclaredOption, flag_of, options_of
+from replay_service.settings import OPTIONS, DeclaredOption, flag_of, options_of
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def with_options(command: str, required: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """The decorated function receives them as `**options`."""
+def with_options(
+    command: str, required: tuple[str, ...] = (), also: tuple[str, ...] = ()
+) -> Callable[[Command], Command]:
+    """The decorated function receives them as `**options`, and `also` those of these names."""
 
     def decorate(function: Command) -> Command:
         own = [p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        parameters = [*own, *(_parameter(declared, declared.name in required) for declared in options_of(command))]
+        taken = [*options_of(command), *(OPTIONS[name] for name in also)]
+        parameters = [*own, *(_parameter(declared, declared.name in required) for declared in taken)]
         function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return function

@@ -22,7 +22,8 @@ class Ledger:
         return all(found.call.number in self._played for found in calls)
 
     def due_among(self, equals: list[Found]) -> Found:
-        return next((found for found in equals if found.call.number not in self._played), equals[-1])
+        unplayed = [found for found in equals if found.call.number not in self._played] or equals[-1:]
+        return min(unplayed, key=lambda found: found.call.number in self._tried)
 
     def never_made(self, catalog: Catalog) -> Iterator[Found]:
         for recording in catalog.recordings():

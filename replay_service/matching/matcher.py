@@ -56,7 +56,7 @@ class Choice(NamedTuple):
 
 class Matcher:
     def __init__(self, catalog: Catalog, settings: Settings, ledger: Ledger | None = None) -> None:
-        self._may_be_live, self._ledger = settings.forwards, ledger
+        self._may_be_live, self._is_strict, self._ledger = settings.forwards, settings.strict, ledger
         self._excuses = cache(partial(Excuses, settings))
         self._excuses(ANY_AGENT, ANY_AGENT)  # a bad pattern fails now
         self._verdicts: Memo[Verdict] = Memo(_REMEMBERED_VERDICTS)
@@ -121,7 +121,8 @@ class Matcher:
         ledger = self._ledger if deals else None
         equals = equals if ledger else _without_cured_errors(equals, keeps_later=deals)
         has_choice = len({found.call.answer for found in equals}) > 1
-        if has_choice and len(names := _tasks_among(equals, first)) > 1:
+        will_fail = ledger and self._is_strict and first.differences  # and a difference says more than `ambiguous`
+        if has_choice and not will_fail and len(names := _tasks_among(equals, first)) > 1:
             some = ", ".join(repr(name[:60]) for name in names[:3])
             cause = f"it fits {len(names)} tasks equally well, such as {some}: send X-Replay-Instance"
             return _miss(query, names[0], "ambiguous", cause)
@@ -137,7 +138,8 @@ class Matcher:
     def _once_each(self, contest: "_Contest", equals: list[Found], ledger: Ledger) -> Outcome:
         due = ledger.due_among(equals)
         outcome = self._outcome(contest.comparison(due))
-        if ledger.has_played([due]) and is_counted(due.call, self.catalog):
+        is_refused = self._is_strict and outcome.differences
+        if ledger.has_played([due]) and not is_refused and is_counted(due.call, self.catalog):
             times = "once" if len(equals) == 1 else f"{len(equals)} times"
             cause = f"the call is made more often than recorded, which was {times}"
             return outcome.missed("exhausted", "the nearest call was made already" if outcome.differences else cause)

@@ -77,6 +77,7 @@ class RecordingFailed(Exception):
 class Recorder:
     def __init__(self, path: Path, settings: Settings, metrics: RecorderCounts) -> None:
         self.failing = False  # the last write failed
+        self.causes: dict[str, None] = {}  # why calls were not recorded. There are only a few such texts
         self._settings, self._metrics, self._secrets = settings, metrics, Secrets.of(settings)
         self._adding = threading.Lock()
         self._reads: dict[tuple[Pin, str, bytes], str] = {}  # a hash of the last reply to each GET
@@ -119,6 +120,7 @@ class Recorder:
             self._metrics.count("record_failures")
             message = f"cannot record to {self._file.path}: {error.strerror}"
             log.error(message)
+            self.causes[message] = None
             raise RecordingFailed(message) from None
         else:
             self.failing = False
@@ -126,6 +128,7 @@ class Recorder:
 
     def report(self, reason: NoTurn) -> None:
         self._metrics.count("upstream_errors" if reason.is_upstream_error else "record_failures")
+        self.causes[str(reason)] = None
         level = logging.WARNING if reason.is_upstream_error else logging.ERROR
         log.log(level, "a call was relayed but not recorded", extra={"fields": {"cause": str(reason)}})
 

@@ -82,7 +82,7 @@ class Sorter:
         run, history = self._continued(query, scope)
         is_side = turn.unread or (run is None and is_worded_as_one(query))
         if run is None and query.request.api != OTHER_API:
-            run = self._run_of(query, scope, is_side)
+            run = self._run_of(query, scope, is_side, turn.is_error)
         tools = kept_tools(query.request.tools)
         is_as_before = not is_side and run is not None and run.tools == digest(tools)
         turn = replace(turn, side=is_side, tools=None if is_as_before else tools, ask=query.request.ask())
@@ -113,9 +113,9 @@ class Sorter:
 
     # Which run a call belongs to
 
-    def _run_of(self, query: Query, scope: str | None, is_side: bool) -> _OpenRun | None:
+    def _run_of(self, query: Query, scope: str | None, is_side: bool, is_error: bool) -> _OpenRun | None:
         """The surest kind of continuation first. Runs that are equal so far are interchangeable."""
-        for runs in self._candidates(query, scope, is_side):
+        for runs in self._candidates(query, is_side, is_error):
             runs = [run for run in runs if self._may_own(run, query, scope)]
             if runs := narrowed(
                 runs, lambda run: run.system == _system_of(query.history), lambda run: -len(run.summaries) * is_side
@@ -129,7 +129,7 @@ class Sorter:
             return run.owner[0] == query.pin.instance and run.owner[1] in (None, query.pin.attempt)
         return run.owner == (query.pin.instance, query.pin.attempt) and run.scope == scope
 
-    def _candidates(self, query: Query, scope: str | None, is_side: bool) -> Iterator[list[_OpenRun]]:
+    def _candidates(self, query: Query, is_side: bool, is_error: bool) -> Iterator[list[_OpenRun]]:
         history, last = query.history, query.history.last_reply()
         chain, replies = _chain(history), history.with_role(ASSISTANT)
         before_reply, after_reply = [chain[n] for n in replies], [chain[n + 1] for n in replies]
@@ -152,7 +152,7 @@ class Sorter:
             yield [run for run in self._found("called", results[0]) if not kept.isdisjoint(run.identities)]
         elif last is None and is_side:
             yield self._compacted(query, task)  # it quotes a run's summary, to ask about it
-            asked_before = chain[-1]
+            asked_before = None if is_error else chain[-1]  # a run asks for its title once, but retries in order
             yield [
                 run for run in self._recent() if asked_before not in run.side_requests and _belong(run, run.task, task)
             ]

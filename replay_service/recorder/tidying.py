@@ -1,7 +1,7 @@
 """Takes out of trajectories what changes when the same run is recorded again: clocks, random ids and their order."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import count
 
 from msgspec.structs import replace
@@ -13,11 +13,15 @@ from replay_service.settings import Settings
 from replay_service.trajectory import Ask, Kept, Message, Trajectory
 
 
-def tidied(trajectories: Iterable[Trajectory], settings: Settings) -> Iterator[Trajectory]:
+def tidied(
+    trajectories: Iterable[Trajectory], settings: Settings, test_of: Callable[[Trajectory], str] = lambda run: ""
+) -> Iterator[Trajectory]:
+    """In a file that tests share, `test_of` says whose a run is. That stays, as its source."""
     runs = list(trajectories)
     # Logs are read in a fixed order already, and that order numbers their attempts.
     logs = [run for run in runs if not is_from_proxy(run)]
     runs = [*logs, *_in_fixed_order([run for run in runs if is_from_proxy(run)], settings)]
+    runs.sort(key=test_of)
     parents = {run.parent_session for run in runs}
     sessions: defaultdict[str, int] = defaultdict(count(1).__next__)
     scopes: defaultdict[str, int] = defaultdict(count(1).__next__)
@@ -29,7 +33,7 @@ def tidied(trajectories: Iterable[Trajectory], settings: Settings) -> Iterator[T
             session=str(sessions[run.session]) if run.session and is_linked else None,
             parent_session=run.parent_session and str(sessions[run.parent_session]),
             scope=run.scope and f"{run.scope.partition(':')[0]}:{scopes[run.scope]}",
-            source=None,
+            source=test_of(run) or None,
         )
 
 

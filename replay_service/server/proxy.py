@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 
 from aiohttp import StreamReader
 
@@ -15,7 +16,7 @@ from replay_service.recorder.replies import NoTurn, ReplyReader
 from replay_service.server.exchange import Exchange
 from replay_service.server.metrics import Metrics
 from replay_service.server.transport import Headers, Write
-from replay_service.server.upstream import READ_ERRORS, Upstream, UpstreamFailed, headers_of
+from replay_service.server.upstream import READ_ERRORS, Upstream, UpstreamFailed, check_urls, headers_of
 from replay_service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -87,6 +88,15 @@ class Proxy:
         self.upstream = upstream
         self._recorder, self._clock, self._settings = recorder, clock, settings
         self._recording: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None  # a lock belongs to one loop
+        self._upstream_of: Callable[[str], Upstream] = lambda api: upstream
+        self._finishes_streams = False
+
+    def record_for_test(self, by_api: Mapping[str, Settings]) -> None:
+        """Each API has an upstream of its own, and a stream is read to its end even if the client stops early."""
+        for settings in by_api.values():
+            check_urls(settings)
+        self._upstream_of = cache(lambda api: Upstream(by_api[api].upstream or "", by_api[api]))
+        self._finishes_streams = True
 
     async def relay(self, exchange: Exchange, body: bytes, headers: Headers = ()) -> bool:
         """Whether the whole reply went through."""
@@ -97,6 +107,8 @@ class Proxy:
             async with asyncio.timeout(None) as deadline:
 
                 def stop_soon() -> None:
+                    if self._finishes_streams and transport.response_started:
+                        return
                     patience = _CLOSING_EVENTS_SECONDS if tap and not tap.is_over and tap.reader.is_whole() else 0
                     deadline.reschedule(asyncio.get_running_loop().time() + patience)
 
@@ -105,6 +117,10 @@ class Proxy:
                     await self._relay(exchange, body, headers, tap)
                 finally:
                     transport.on_hang_up(None)
+        except asyncio.CancelledError:
+            if tap:
+                tap.salvage(NoTurn("the service stopped before the reply was whole"))
+            raise
         except TimeoutError:
             transport.cut()
             if tap:
@@ -137,7 +153,7 @@ class Proxy:
         return _Tap(self._recorder, exchange.metrics, observed, reader, recording[1])
 
     async def _relay(self, exchange: Exchange, body: bytes, own_headers: Headers, tap: _Tap | None) -> None:
-        async with self.upstream.send(exchange, body) as response:
+        async with self._upstream_of(exchange.dialect.name).send(exchange, body) as response:
             headers, content = [*headers_of(response), *own_headers], response.content
             method, content_type = exchange.scope["method"], response.headers.get("content-type", "")
             status = response.status if 200 <= response.status <= 599 else 502  # HTTP has no others

@@ -6,11 +6,13 @@ stream, and then nobody can tell whether the call was taken and is being paid fo
 
 import asyncio
 import io
+import os
 import re
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import lru_cache
 from urllib.parse import quote, unquote
 from urllib.request import getproxies, proxy_bypass
 
@@ -114,11 +116,17 @@ def _cause_of(error: Exception) -> str:
     return f"its reply is missing, cut short or not valid ({type(error).__name__})"
 
 
+@lru_cache(maxsize=1)
+def _tls_context(*locations: str | None) -> ssl.SSLContext:
+    """With the system's certificates, which take longer to read than a test takes to run."""
+    return ssl.create_default_context()
+
+
 class Upstream:
     def __init__(self, url: str, settings: Settings) -> None:
         self._base, self._settings = URL(url), settings
         self._proxy = _proxy_for(self._base, settings)
-        self._tls = ssl.create_default_context()  # with the system's certificates
+        self._tls = _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
         self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
 
     @asynccontextmanager

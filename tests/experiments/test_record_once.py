@@ -74,7 +74,7 @@ def test_once_records_and_then_replays_strictly_and_new_adds_only_what_misses(tm
         refused = talk(service, "Roll", system="Be rude.")
     assert ((again, *rolls), refused, len(upstream.seen)) == (first, ["failed"], 4)
 
-    with replaying(path, record="new", **options) as service:
+    with replaying(path, record="new", play_all=False, **options) as service:
         assert talk(service, "Mail ann@example.org", "Go on", "More") == ["reply 0", "reply 4", "reply 5"]
         assert (talk(service, "Roll"), talk(service, "Other")) == (["reply 2"], ["reply 6"])
     assert replies_in(path) == [["reply 0", "reply 1", "reply 4", "reply 5"], ["reply 6"], ["reply 2"], ["reply 3"]]
@@ -135,7 +135,8 @@ def test_what_cannot_work_is_refused_before_anything_starts(tmp_path):
     log, missing, url = tmp_path / "log.json", tmp_path / "a.json", "http://127.0.0.1:9"
     log.write_text('{"messages": []}')
     for paths, options, message in [
-        ([missing], {"record": "once"}, "needs upstream"),
+        ([missing], {"record": "once", "upstream": {"claude": url}}, "knows openai, anthropic"),
+        ([missing], {"record": "once", "upstream_api_key": KEY}, "needs one upstream="),
         ([missing], {"record": "always"}, "one of once, new"),
         ([], {"record": "once"}, "needs one path"),
         ([log], {"record": "all", "upstream": url}, "not recorded over"),

@@ -234,7 +234,8 @@ def test_the_testing_module(surface):
     assert gone(expected["names"], dir(testing)) == []
     parameters = inspect.signature(testing.replaying).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-    assert losses(expected["replaying"], defaults) == []
+    upgraded = {"fail_on_divergence": True}  # the changelog has the step
+    assert losses(expected["replaying"] | upgraded, defaults) == []
     assert {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} <= {p.kind for p in parameters}
 
 

@@ -14,7 +14,7 @@ from replay_service.dialects import chat, messages, responses
 from replay_service.dialects.base import objects
 from replay_service.files.history import Transcript
 from replay_service.files.records import LogFile
-from replay_service.trajectory import Message, Opaque, Tool, Turn
+from replay_service.trajectory import Message, Opaque, Tool, Turn, Wire
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _USUAL_FIELDS = {"role", "content", "tool_calls", "toolCalls", "function_call", "tool_call_id"}
@@ -44,6 +44,16 @@ def turn_of(message: Mapping[str, Any], finish_reason: str | None = None, usage:
     if signed := messages.read_parts(objects(message, "thinking_blocks")):  # where LiteLLM keeps signatures
         turn = replace(turn, parts=(*signed, *turn.parts[bool(turn.reasoning) :]))
     return replace(turn, rebuilt=rebuilt)
+
+
+def _error_in(message: Mapping[str, Any]) -> Turn | None:
+    """A provider's error in place of a reply, as a fixture has it: `"error": {"status": 429}`."""
+    status = dig(message, "error", "status")
+    if type(status) is not int or not 400 <= status <= 599 or any(map(message.get, _USUAL_FIELDS - {"role"})):
+        return None
+    code, text = (str(message["error"].get(name) or f"error_{status}") for name in ("code", "message"))
+    body = jsontext.loads(chat.DIALECT.error(status, code, text))
+    return Turn((), wire=Wire(api=chat.DIALECT.name, status=status, body=body), unread=True)
 
 
 def turn_of_response(response: Mapping[str, Any]) -> Turn | None:
@@ -139,6 +149,8 @@ class ChatLog(Transcript):
         for message in logged:
             if message["role"] != "assistant":
                 self.add(*messages_of(message))
+            elif error := _error_in(message):
+                self.side_call(replace(error, tools=self.tools), self.messages)
             else:
                 finish_reason = message.get("finish_reason") or message.get("stop_reason")
                 self.report(self.reply(turn_of(message, finish_reason, message.get("usage"))), message)

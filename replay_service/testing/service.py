@@ -1,0 +1,341 @@
+"""One test's service: how it is set up, and what fails the test."""
+
+import dataclasses
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from replay_service import jsontext
+from replay_service.dialects import DIALECTS
+from replay_service.errors import UserError
+from replay_service.matching.explaining import Incident
+from replay_service.matching.ledger import Ledger
+from replay_service.pacing.scheduler import LoopClock
+from replay_service.process.environment import overrides, pointing_at
+from replay_service.recorder.takes import OPEN_TAKES, RecordMode, Take
+from replay_service.secrets import Secrets
+from replay_service.server.access import Access, check_listening
+from replay_service.server.address import address_of
+from replay_service.server.calls import CallHandler
+from replay_service.server.exchange import BODY_WATCHER
+from replay_service.server.service import Service, Worker
+from replay_service.settings import Settings, demo_path
+from replay_service.testing import failures, upstreams
+from replay_service.testing.listener import Listener, refusal
+
+_UPSTREAM_OPTIONS = ("upstream", "upstream_api_key", "upstream_proxy")
+_PLACEHOLDER = "replay"
+_KEY_ADVICE = "`service.api_key` is a placeholder: let the agent keep its real key, or give upstream_api_key="
+_CREDENTIALS = [(*dialect.vendor.key_variables, *dialect.vendor.overriding_variables) for dialect in DIALECTS]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checks:
+    outcomes: Mapping[str, str]  # those that fail the test, and their counters on `Replay`
+    play_all: bool
+
+
+class Replay:
+    """A running service. `replaying` makes it."""
+
+    def __init__(self, listener: Listener, worker: Worker, checks: _Checks, take: Take | None) -> None:
+        self._listener, self._worker, self._checks, self._take = listener, worker, checks, take
+        self._service, self._settings = worker.service, worker.service.settings
+        self.path = take.path if take else None  # the test's own recording
+        self.is_recording = bool(take and take.records)
+        self.url = listener.url  # for Anthropic's SDK
+        self.base_url = f"{listener.url}/v1"  # for OpenAI's
+        self.api_key = self._settings.api_key or _PLACEHOLDER
+        self._access, self._handler = Access(self._settings, listener.host), CallHandler(worker)
+        self._bodies: list[bytes] = []
+        self._guarded: set[upstreams.Place] = set()
+        self._reached: list[str] = []
+        self._calls_without_recording = 0
+        self._is_running = True
+        upstreams.remember_displaced(pointing_at(self.url, self.api_key))
+        # A client may outlive its test, so in a replay it gets a stand-in that a later recording can trade for the key.
+        names = [name for names in _CREDENTIALS for name in names] if take and not self._settings.api_key else []
+        self._keys = {name: key for name in names if (key := upstreams.users_value(name))}
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that point an agent here and at no real provider. While recording, it keeps its real keys."""
+        if self.is_recording and not (self._settings.api_key or self._settings.upstream_api_key):
+            variables = with_own_keys(self.url)
+        else:
+            variables = overrides(self.url, self.api_key) | {name: _stand_in(name) for name in self._keys}
+        if not self.is_recording and variables["no_proxy"] != "*":  # through a proxy, the guard would see nothing
+            hosts = sorted({host for host, _ in self._guarded})
+            variables |= dict.fromkeys(["no_proxy", "NO_PROXY"], ",".join([variables["no_proxy"], *hosts]))
+        upstreams.remember_displaced(variables)
+        return variables
+
+    @property
+    def requests(self) -> list[Any]:
+        """The JSON body of each model call so far, in order of arrival."""
+        return list(map(_decoded, self._bodies))
+
+    @property
+    def calls(self) -> int:
+        return self._count("requests") + self._calls_without_recording
+
+    @property
+    def misses(self) -> int:
+        return self._count("misses") + self._calls_without_recording
+
+    @property
+    def divergences(self) -> int:
+        return self._count("divergences")
+
+    @property
+    def drifts(self) -> int:
+        return self._count("drift")
+
+    def check(self) -> None:
+        """Raise AssertionError now for what would raise it at the end."""
+        __tracebackhide__ = True
+        self.check_calls(is_over=True)
+
+    def check_calls(self, is_over: bool) -> None:
+        """Until it `is_over`, a recorded call may still be made."""
+        __tracebackhide__ = True
+        if not self._is_running:
+            raise AssertionError("the replay service is no longer running")
+        if self._reached:
+            raise AssertionError(
+                f"the test tried to connect to {self._reached[0]}, past the replay service. Let its client take the "
+                "base URL from the environment. If it is built at import time, add --replay-early"
+            )
+        if self._take and self._calls_without_recording:
+            raise AssertionError(self._take.why_missing())
+        if self.is_recording:
+            self._check_recording()
+        counts = {plural: getattr(self, plural) for plural in self._checks.outcomes.values()}
+        incidents = reversed(self._listener.run(self._incidents()))  # later ones often follow from the oldest
+        lines = failures.of_incidents(each for each in incidents if each.outcome in self._checks.outcomes)
+        if self._checks.play_all:
+            not_made = self._not_made() if is_over else []
+            counts |= {"invalid requests": self._count("requests", "invalid"), "calls not made": len(not_made)}
+            lines += not_made[: failures.MOST_LISTED]
+            if not_made or any("more often than recorded" in line for line in lines):
+                lines.append("To allow fewer or more calls, give play_all=False.")
+        if found := [f"{plural}: {count}" for plural, count in counts.items() if count]:
+            if self._take:
+                lines.append(f"If the change is meant, record {self._take.path} again: --replay-record all")
+            raise AssertionError("\n  ".join([f"the run left its recording ({', '.join(found)})", *lines]))
+
+    def _check_recording(self) -> None:
+        __tracebackhide__ = True
+        self._listener.wait_for_calls(self._settings.shutdown_grace)  # a stream that the client has left
+        lost, errors = self._count("record_failures"), self._count("upstream_errors")
+        if self._service.recorder and (lost or (errors and errors >= self._count("requests", "forwarded"))):
+            causes = list(self._service.recorder.causes)
+            advice = [_KEY_ADVICE] if any(" 401" in cause for cause in causes) else []
+            headline = f"calls that were not recorded: {lost}" if lost else "the upstream answered only with errors"
+            raise AssertionError("\n  ".join([headline, *causes, *advice]))
+
+    def _not_made(self) -> list[str]:
+        ledger, catalog = self._service.ledger, self._service.catalog
+        if not (ledger and catalog) or (self._take and self._take.is_partial):
+            return []
+        return [failures.of_call_not_made(each, catalog, self._service.secrets) for each in ledger.never_made(catalog)]
+
+    def _count(self, name: str, last_label: str | None = None) -> int:
+        counts = self._service.metrics.counts(name).items()
+        return sum(count for labels, count in counts if last_label is None or labels[-1] == last_label)
+
+    async def _incidents(self) -> list[Incident]:
+        return self._worker.incidents()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[BODY_WATCHER] = self._bodies.append
+        for name, key in self._keys.items() if self.is_recording else ():
+            scope["headers"] = [
+                (n, value.replace(_stand_in(name).encode(), key.encode())) for n, value in scope["headers"]
+            ]
+        if self._take and not (self._take.replays or self._take.records):
+            self._calls_without_recording += 1
+            await refusal(self._take.why_missing())(scope, receive, send)
+        elif not address_of(scope).dialect and not address_of(scope).version:
+            await self._whole_app(scope, receive, send)
+        elif refused := self._access.refusal(scope, is_page=False):
+            await self._handler.refuse(refused, scope, receive, send)
+        else:
+            await self._handler(scope, receive, send)
+
+    @cached_property
+    def _whole_app(self) -> ASGIApp:
+        """With the pages. Importing FastAPI costs more than most tests do."""
+        from replay_service.server.app import app_of
+
+        return app_of(self._worker, listening_on=self._listener.host)
+
+
+def with_own_keys(url: str) -> dict[str, str]:
+    """The variables that point an agent at `url`, with a placeholder only for the vendors whose key it lacks."""
+    variables = pointing_at(url, _PLACEHOLDER)
+    for names in _CREDENTIALS:
+        if real := {name: key for name in names if (key := upstreams.users_value(name))}:
+            variables = {name: value for name, value in variables.items() if name not in names} | real
+    return variables
+
+
+@contextmanager
+def replaying(
+    *paths: str | os.PathLike[str],
+    fail_on_miss: bool = True,
+    fail_on_divergence: bool = True,
+    api_key: str | None = None,
+    record: RecordMode | None = None,
+    play_all: bool | None = None,
+    **options: object,
+) -> Iterator[Replay]:
+    """Serve `paths`, or the demo, on a free port. Leaving the block raises AssertionError if a call missed or diverged.
+
+    `options` are those of `serve`: `inter_token_time=5`, `fresh="dates"`, `task=["django*"]`.
+
+    `record` says when the one path is recorded: `once` if it is missing, `new` for the calls that miss, `all` afresh,
+    `none` never. The file is written only if the block ends without an error. With `record` or `play_all`, each
+    recorded call must be made as often as it was recorded.
+    """
+    __tracebackhide__ = True
+    own = {"fail_on_miss": fail_on_miss, "fail_on_divergence": fail_on_divergence, "play_all": play_all}
+    with serving(paths, {**options, **own, "api_key": api_key, "record": record}) as replay:
+        yield replay
+
+
+@contextmanager
+def serving(
+    paths: Sequence[str | os.PathLike[str]],
+    arguments: Mapping[str, object],
+    listener: Listener | None = None,
+    **of_take: Any,
+) -> Iterator[Replay]:
+    """As `replaying`, and at the address of `listener` if that is free."""
+    __tracebackhide__ = True
+    options = {name: value for name, value in arguments.items() if value is not None}
+    mode = options.pop("record", None)
+    if mode is not None:
+        options = {"strict": True, **options}
+    checks = _checks_in(options, plays_all=mode is not None and options.get("on_repeat") != "last")
+    if (listener and listener.app) or options.keys() & {"host", "port"}:
+        listener = None
+    options = {"port": 0, **options, "workers": 1}
+    with ExitStack() as outer:
+        take = draft = None
+        if mode is None:
+            settings = Settings.of(tuple(map(Path, paths)) or (demo_path(),), **options)
+        else:
+            take, by_api = _take_for(paths, str(mode), options, of_take)
+            folder = Path(outer.enter_context(tempfile.TemporaryDirectory(prefix="replay-service-")))
+            settings = _settings_for(take, folder, "divergence" in checks.outcomes)
+            if take.records:
+                checks, draft = _Checks({}, checks.play_all), settings.output
+            OPEN_TAKES.add(take)
+            outer.callback(OPEN_TAKES.discard, take)
+        with ExitStack() as cleanup:
+            listener = listener or cleanup.enter_context(closing(Listener(settings.host, settings.port)))
+            check_listening(settings, listener.host)
+            ledger = Ledger(is_exact=checks.play_all or draft is not None)
+            service = dataclasses.replace(Service.load(settings, cleanup), ledger=ledger)
+            worker = Worker.start(service, LoopClock(), cleanup)
+            replay = Replay(listener, worker, checks, take)
+            if take:
+                if worker.proxy:
+                    worker.proxy.record_for_test(by_api)
+                replay._guarded = upstreams.places_of({api: str(each.upstream) for api, each in by_api.items()})
+                cleanup.enter_context(upstreams.guarding(replay._guarded, replay._reached))
+            running = AsyncExitStack()
+            listener.run(running.enter_async_context(worker.running()))
+            listener.app = replay._answer
+            cleanup.callback(_stop, replay, running)
+            try:
+                yield replay
+            except Exception as error:
+                try:
+                    replay.check_calls(is_over=False)
+                except AssertionError as cause:  # likely what made the agent fail
+                    error.add_note(str(cause))
+                raise
+            replay.check()
+            if draft:
+                listener.vacate()  # a call that is cut off now is lost, which fails the test
+                replay.check()
+        if take and draft and not take.is_spoiled:
+            take.save(draft)
+
+
+def _stop(replay: Replay, running: AsyncExitStack) -> None:
+    replay._listener.vacate()
+    replay._is_running = False
+    replay._listener.run(running.aclose())
+
+
+def _checks_in(options: dict[str, object], plays_all: bool) -> _Checks:
+    """Takes our own arguments out of `options`."""
+    strict, play_all = bool(options.get("strict")), bool(options.pop("play_all", plays_all))
+    if play_all and options.get("on_repeat") == "last":
+        raise UserError('on_repeat="last" does not go with play_all, which plays each reply in its turn')
+    wanted = {
+        ("miss", "misses"): options.pop("fail_on_miss", True),
+        ("divergence", "divergences"): options.pop("fail_on_divergence", True) or strict,
+        ("drift", "drifts"): strict,
+    }
+    return _Checks(dict(pair for pair, is_wanted in wanted.items() if is_wanted), play_all)
+
+
+def _take_for(
+    paths: Sequence[str | os.PathLike[str]], mode: str, options: dict[str, object], of_take: Mapping[str, Any]
+) -> tuple[Take, dict[str, Settings]]:
+    """With the settings for each API's upstream."""
+    if len(paths) != 1:
+        raise UserError("record= needs one path. Only pytest's marker and fixture can name the file after the test")
+    forwarding = {name for name in ("on_miss", "on_divergence") if options.get(name) == "forward"}
+    if clashing := forwarding | (options.keys() & {"live_from", "output"}):
+        raise UserError(f"{min(clashing)}= does not go with record=, which decides what reaches the upstream")
+    named = upstreams.named_upstreams(options.pop("upstream", None))
+    settings = Settings.of(**options)
+    if settings.upstream_api_key and len(set(map(upstreams.place_of, named.values()))) != 1:
+        raise UserError("upstream_api_key= needs one upstream= that the key is for")
+    by_api = {
+        api: dataclasses.replace(
+            settings, upstream=url, upstream_api_key=settings.upstream_api_key if api in named else None
+        )
+        for api, url in (upstreams.default_upstreams() | named).items()
+    }
+    keys_in_urls = {key for url in named.values() for key in Secrets.of(Settings(upstream=url)).keys if key in url}
+    settings = dataclasses.replace(
+        settings,
+        upstream=by_api[DIALECTS[0].name].upstream,
+        keep_timing=settings.keep_timing or settings.timing == "recorded",
+        redact=(*settings.redact, *map(re.escape, sorted(keys_in_urls))),
+    )
+    return Take(Path(paths[0]), mode, settings, **of_take), by_api
+
+
+def _settings_for(take: Take, folder: Path, fails_on_divergence: bool) -> Settings:
+    changes: dict[str, Any] = {"paths": (take.to_replay(folder),) if take.replays else (), "readable": False}
+    if take.records:
+        changes |= {"on_miss": "forward", "output": folder / "draft.jsonl"}
+        changes |= {"on_divergence": "forward"} if fails_on_divergence else {}
+    else:
+        changes |= dict.fromkeys(_UPSTREAM_OPTIONS)
+    return dataclasses.replace(take.settings, **changes)
+
+
+def _stand_in(variable: str) -> str:
+    return f"replay-for-{variable}"
+
+
+def _decoded(body: bytes) -> Any:
+    try:
+        return jsontext.loads(body)
+    except ValueError:
+        return body
