@@ -15,6 +15,7 @@ def test_a_sweep_skips_a_damaged_file_when_asked_and_so_does_its_resume(tmp_path
     place.sweep(killed, "--job", "--skip-damaged", command=HARNESS)
     assert "1 skipped" in capsys.readouterr().err
     place.plan({})
-    assert place.resume()[0] == 0
+    status, output = place.resume()
+    assert (status, output.count("reruns:   passed")) == (0, 1)
     assert [name for name, _ in place.noted("started")] == ["a", "b", "b"]
-    assert counts(place.report())[0][:3] == (1, 2, 2)
+    assert counts(place.report())[0][:3] == (1, 1, 2)  # the first run of `b` still counts for its level

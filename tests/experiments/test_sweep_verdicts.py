@@ -79,5 +79,5 @@ def test_a_simulated_user_of_verifiers_is_no_trial_and_an_error_keeps_its_text(t
 def test_a_sweep_outlives_the_cleaning_of_its_temporary_folder(tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    command = ["sh", "-c", 'rm -r scratch/* && exec "$@"', "sh", *AGENT]
+    command = ["sh", "-c", 'rm -r scratch && exec "$@"', "sh", *AGENT]
     assert Workplace(tmp_path, task("a")).sweep("--fail-on=failure", command=command)[0] == 0
