@@ -62,10 +62,17 @@ class JournalLine(Struct, omit_defaults=True):
     dropped: int | None = None  # calls that are missing here, because the disk was slow or full, or a worker was killed
 
 
+def busy_mark_of(path: Path) -> Path:
+    """An empty file, which is there while the writer has calls that it has not written yet."""
+    return path.with_suffix(".busy")
+
+
 def read(folder: Path, warn: Callable[[str], None]) -> Iterator[JournalCall]:
     """Every call in the folder's files, each file in the order that its calls ended."""
     for path in sorted(folder.glob(FILE_PATTERN)):
         file = LogFile(path, warn)
+        if busy_mark_of(path).exists():
+            warn(f"{path}: calls are missing from the journal: its writer was killed, or still has calls under way")
         for number, line in enumerate(file.records(JournalLine)):
             if (number == 0 or line.format) and (line.format != FORMAT or line.version is None):
                 raise file.error("not a journal file")

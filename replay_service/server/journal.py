@@ -8,7 +8,6 @@ import socket
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -23,6 +22,7 @@ from replay_service.matching.explaining import shared_length
 from replay_service.matching.outcome import Outcome, Texts
 from replay_service.matching.status import ToolResult
 from replay_service.secrets import Secrets
+from replay_service.server.metrics import Metrics
 from replay_service.trajectory import OTHER_API
 
 log = logging.getLogger(__name__)
@@ -131,12 +131,12 @@ def _excerpt(text: str, start: int) -> str:
 
 
 class Journal:
-    def __init__(self, folder: Path, count_dropped: Callable[[int], None]) -> None:
+    def __init__(self, folder: Path, metrics: Metrics) -> None:
         self._path = _new_path(folder)
         self._file: FileIO | None = None
         with suppress(OSError):  # the disk has filled since the start. This worker serves, and counts what it drops
             self._append(b"")
-        self._count_dropped = count_dropped
+        self._metrics, self._is_busy = metrics, False
         self._waiting: queue.Queue[journal.JournalCall] = queue.Queue(_MOST_WAITING)
         self._refused = 0  # written by the event loop alone
         self._refusals_seen = 0
@@ -149,6 +149,7 @@ class Journal:
     def add(self, call: journal.JournalCall) -> None:
         try:
             self._waiting.put_nowait(call)
+            self._metrics.count("journal_in")
         except queue.Full:
             self._refused += 1
 
@@ -166,10 +167,11 @@ class Journal:
 
     def _write_until_closed(self) -> None:
         while not self._closing.wait(_BATCH_SECONDS):
-            self._write_waiting()
+            self._write_waiting(expects_more=not self._waiting.empty())
 
-    def _write_waiting(self) -> None:
+    def _write_waiting(self, expects_more: bool = False) -> None:
         with self._writing:
+            is_busy = expects_more or self._metrics.has_streams()
             lines = [journal.JournalLine(call=self._waiting.get_nowait()) for _ in range(self._waiting.qsize())]
             refused, calls = self._refused - self._refusals_seen, len(lines)
             self._refusals_seen += refused
@@ -182,6 +184,16 @@ class Journal:
                 self._missing = 0
             except OSError as error:
                 self._drop(calls, error.strerror)
+            self._metrics.count("journal_out", amount=calls)
+            self._mark(is_busy or bool(self._missing))
+
+    def _mark(self, is_busy: bool) -> None:
+        """If the whole service is killed, the mark stays, and tells the journal's readers."""
+        if is_busy != self._is_busy:
+            with suppress(OSError):
+                mark = journal.busy_mark_of(self._path)
+                mark.touch() if is_busy else mark.unlink(missing_ok=True)
+                self._is_busy = is_busy
 
     def _append(self, data: bytes) -> None:
         """All of it, or none."""
@@ -198,5 +210,5 @@ class Journal:
     def _drop(self, calls: int, cause: str | None) -> None:
         if calls:
             self._missing += calls
-            self._count_dropped(calls)
+            self._metrics.count("journal_dropped", amount=calls)
             log.error("%d calls were left out of the journal: %s", calls, cause)

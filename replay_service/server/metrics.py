@@ -34,7 +34,7 @@ _COUNTERS: dict[str, tuple[str, dict[str, Sequence[str]]]] = {
     "unread_files": ("Times that a file was skipped because it could not be read.", {}),
     "reload_failures": ("Reloads that failed, so that the service went on with the logs that it had.", {}),
     "deal_failures": ("Calls that got 503 because the server of --deals could not be used.", {}),
-    "journal_dropped": ("Calls left out of the journal because its disk fell behind or was full.", {}),
+    "journal_dropped": ("Calls left out of the journal by a slow or full disk, or a killed worker.", {}),
     "record_failures": ("Calls that could not be added to the recording.", {}),
     "upstream_errors": ("Errors of the upstream while recording.", {}),
 }
@@ -48,10 +48,12 @@ _HISTOGRAMS = {
         (0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10),
     ),
 }
+# Calls enter the journal's queue in one thread and leave it in another, so each has its own cell.
+_UNFINISHED = ("active_streams", ("journal_in",), ("journal_out",))
 
 
 def _layout() -> dict[Hashable, int]:
-    cells: list[Hashable] = ["active_streams", "trajectories", "skipped_files"]
+    cells: list[Hashable] = ["trajectories", "skipped_files", *_UNFINISHED]
     for name, (_, labels) in _COUNTERS.items():
         cells += [(name, *values) for values in product(*labels.values())]
     for name, (_, bounds) in _HISTOGRAMS.items():
@@ -74,12 +76,16 @@ class Metrics(Collector):
         self._row = self._rows[worker]
 
     def note_death_of(self, worker: int, had_journal: bool) -> int:
-        """Its streams are cut, and its journal lacks them and maybe the calls just before. Gives the least loss."""
-        row = self._rows[worker]
-        lost = max(1, int(row[_CELLS["active_streams"]])) if had_journal else 0
+        """Gives the number of calls that its journal lacks: those under way, and those waiting to be written."""
+        row, streams, came, went = self._rows[worker], *map(_CELLS.__getitem__, _UNFINISHED)
+        lost = int(row[streams] + row[came] - row[went]) if had_journal else 0
         row[_CELLS["journal_dropped",]] += lost
-        row[_CELLS["active_streams"]] = 0
+        row[streams] = row[came] = row[went] = 0
         return lost
+
+    def has_streams(self) -> bool:
+        """In this worker."""
+        return bool(self._row[_CELLS["active_streams"]])
 
     def set_skipped_files(self, count: int) -> None:
         self._rows[0][_CELLS["skipped_files"]] = count

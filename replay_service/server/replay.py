@@ -245,11 +245,11 @@ class Replayer:
             elif self._proxy:
                 delivery = Delivery(await self._proxy.relay(exchange, answer, plan.headers), 0.0)
         finally:
-            metrics.add_streams(-1)
             metrics.observe("request_duration_seconds", self._clock.now() - arrival)
             if self._journal and (entry := plan.entry):
                 entry.ended, entry.completed, entry.lag = time.time(), delivery.completed, delivery.lag
                 self._journal.add(entry)
+            metrics.add_streams(-1)  # only now, so that a kill at any moment counts the call as lost
             if not delivery.completed:
                 await self._take_back(plan.deal)
 

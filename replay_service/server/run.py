@@ -115,7 +115,7 @@ class _Supervisor:
                 if not worker.is_alive():
                     del self._workers[number]
                     journal = self._service.settings.journal
-                    lost_calls = self._service.metrics.note_death_of(number, bool(journal and worker.exitcode))
+                    lost_calls = self._service.metrics.note_death_of(number, had_journal=bool(journal))
                     if journal and lost_calls:
                         note_loss(journal, lost_calls)
                     if not self._stopping:

@@ -100,7 +100,7 @@ class Worker:
         settings, metrics = service.settings, service.metrics
         replayer = proxy = journal = None
         if settings.journal:
-            journal = Journal(settings.journal, lambda calls: metrics.count("journal_dropped", amount=calls))
+            journal = Journal(settings.journal, metrics)
             cleanup.callback(journal.close)
         if settings.upstream:
             from replay_service.server.proxy import Proxy

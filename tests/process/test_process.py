@@ -6,7 +6,7 @@ import resource
 import signal
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -96,7 +96,24 @@ def test_every_scrape_sums_all_workers_also_after_they_were_killed(path, tmp_pat
             miss(service)
         names = ("replay_misses_total", "replay_active_streams", "replay_trajectories")
         assert {tuple(map(service.metric, names)) for _ in range(5)} == {(25, 0, 2)}
-    assert len(list(journal.read(tmp_path / "j", pytest.fail))) == 25
+        assert service.metric("replay_journal_dropped_total") == 1  # the stream. The idle worker lost nothing
+    assert len(list(journal.read(tmp_path / "j", (warnings := []).append))) == 25
+    assert sum("1 calls are missing" in warning for warning in warnings) == 1
+
+
+@pytest.mark.parametrize("is_streaming", [True, False])
+def test_a_journal_says_whether_a_kill_of_the_whole_service_cost_it_calls(path, tmp_path, is_streaming):
+    arguments = ["serve", path, "--inter-token-time", "60000", "--journal", folder := tmp_path / "j"]
+    with running_service(arguments) as service, ExitStack() as streams:
+        miss(service)
+        if is_streaming:
+            streams.enter_context(
+                httpx.stream("POST", f"{service.url}/chat/completions", json={**LONG, "stream": True})
+            )
+        httpx.post(f"{service.url}/journal/flush").raise_for_status()
+        service.process.kill()
+    assert len(list(journal.read(folder, (warnings := []).append))) == 1
+    assert ["was killed" in warning for warning in warnings] == [True] * is_streaming
 
 
 @linux_only

@@ -5,6 +5,7 @@ from replay_service.errors import UserError
 from replay_service.experiments.calls import Trace
 from replay_service.files import journal
 from replay_service.server import journal as writer
+from replay_service.server.metrics import Metrics
 
 pytestmark = pytest.mark.usefixtures("transport")
 A = task("a")
@@ -54,14 +55,15 @@ def test_an_empty_stop_at_a_divergence_is_no_turn_reached(serve, tmp_path):
 def test_a_full_queue_drops_calls_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "_MOST_WAITING", 2)
     monkeypatch.setattr(writer, "_BATCH_SECONDS", 60)
-    dropped, warnings = [], []
-    slow = writer.Journal(tmp_path, dropped.append)
+    metrics, warnings = Metrics(1), []
+    slow = writer.Journal(tmp_path, metrics)
     for number in range(5):
         slow.add(
             journal.JournalCall(run=None, instance="a", attempt=0, turn=number, api="chat", outcome="hit", started=0)
         )
     slow.close()
-    assert ([call.turn for call in calls_in(tmp_path, warnings)], dropped) == ([0, 1], [3])
+    assert [call.turn for call in calls_in(tmp_path, warnings)] == [0, 1]
+    assert metrics.counts("journal_dropped") == {(): 3}
     assert "3 calls are missing" in warnings[0]
 
 

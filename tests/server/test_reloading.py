@@ -36,7 +36,6 @@ from replay_service.catalog.load import LoadReport
 from replay_service.catalog.store import Catalog
 from replay_service.catalog.syncing import Sync
 from replay_service.errors import UserError
-from replay_service.files import journal
 from replay_service.process.service import running_service
 from replay_service.settings import Settings
 
@@ -244,7 +243,7 @@ def test_two_workers_under_load_gain_and_lose_logs_and_outlive_a_cleaned_folder(
             misses += not is_served(client, number := (number + 37) % 200)
         return misses
 
-    arguments = ["serve", logs, "--workers=2", "--journal", tmp_path / "journal"]
+    arguments = ["serve", logs, "--workers=2"]
     with (
         running_service(arguments, {"TMPDIR": str(temporary)}) as service,
         httpx.Client(
@@ -274,8 +273,6 @@ def test_two_workers_under_load_gain_and_lose_logs_and_outlive_a_cleaned_folder(
         for worker in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
             os.kill(int(worker), signal.SIGKILL)
         assert is_served(client, 199)
-    list(journal.read(tmp_path / "journal", (warnings := []).append))
-    assert any("missing from the journal" in warning for warning in warnings)
     assert list(temporary.iterdir()) == []
 
 
