@@ -23,7 +23,7 @@ pytestmark = pytest.mark.deployment
 
 CONVERSATIONS, TURNS, MIDWAY = 200, 10, 4
 UNKNOWN, EXHAUSTED, DIVERGED = 50, 30, 20
-# Each reply takes over a second, so that traffic goes on after the stopped replica has closed its port.
+# Each reply takes over a second, so that traffic goes on while the stopped replica drains.
 PACE = ["--time-to-first-token", "200", "--inter-token-time", "80"]
 RULES = CHART / "files/alerts.yml"
 PANELS = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
@@ -75,9 +75,10 @@ class Traffic:
                 if number == MIDWAY:
                     await self.at_midway.wait()
                     await self.go_on.wait()
+                if number == TURNS - 1:
+                    await self.stopped.wait()
                 await self.call(client, messages, outcome, recorded)
             if index < EXHAUSTED:
-                await self.stopped.wait()
                 await self.call(client, [*messages, Message("assistant", recorded.text), user("Go on.")], "miss")
 
     async def stop_midway(self, replica, prometheus):
