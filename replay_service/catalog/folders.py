@@ -1,6 +1,8 @@
 """The files under the paths that a user named: each real file once, in a fixed order."""
 
+import errno
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +12,13 @@ from replay_service.agents import PROFILES
 from replay_service.files.atomic import DRAFT_PREFIX
 from replay_service.files.records import LogError
 
-_NEVER_LOGS = (".git", "node_modules", *(name for profile in PROFILES for name in profile.ignored_folders))
+UNREADABLE = "unreadable: "
+_NEVER_LOGS = (".git", "node_modules", "lost+found", *(name for p in PROFILES for name in p.ignored_folders))
+# The names under which rclone, gsutil, browsers and editors, then rsync, then the AWS CLI write a file before its own.
+_UNFINISHED = re.compile(
+    r".*\.(partial|part|filepart|crdownload|gstmp|tmp)|.*~|\..+\.(jsonl?|traj)\.[^\W_]{6}"
+    r"|.+\.(jsonl?|traj)\.(?!\d{8})[0-9a-fA-F]{8}"
+)
 
 Skip = Callable[[Path, str], None]
 
@@ -41,7 +49,9 @@ def _walk(root: Path, seen: set[str], skip: Skip) -> Iterator[tuple[Path, str, o
             if path is not root and _is_left_out(path.name, stat.S_ISDIR(mode)):
                 continue
             real_name = real_name or os.path.realpath(path)
-            if stat.S_ISREG(mode):
+            if stat.S_ISREG(mode) and path is not root and _UNFINISHED.fullmatch(path.name):
+                skip(path, "a temporary copy, by its name: name the file itself to have it read")
+            elif stat.S_ISREG(mode):
                 yield path, real_name, status
             elif not stat.S_ISDIR(mode):
                 if path is root:
@@ -55,7 +65,8 @@ def _walk(root: Path, seen: set[str], skip: Skip) -> Iterator[tuple[Path, str, o
         except OSError as error:
             if path is root:
                 raise LogError(path, None, f"cannot be read: {error.strerror}") from None
-            skip(path, f"cannot be read: {error.strerror}")
+            is_gone = error.errno in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)  # or a link to nothing: no log is lost
+            skip(path, f"{'' if is_gone else f'{UNREADABLE}{path}: '}cannot be read: {error.strerror}")
 
 
 def _is_left_out(name: str, is_folder: bool) -> bool:

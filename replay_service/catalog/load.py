@@ -11,11 +11,9 @@ from msgspec.structs import replace
 from replay_service.agents import trial_of
 from replay_service.agents.common.reader import Errored
 from replay_service.agents.common.values import timing_of
-from replay_service.agents.profile import (
-    LoggedTrial,
-)
+from replay_service.agents.profile import LoggedTrial
 from replay_service.catalog import recognition
-from replay_service.catalog.folders import find_files
+from replay_service.catalog.folders import UNREADABLE, find_files
 from replay_service.catalog.neighbours import LoadedFiles
 from replay_service.errors import UserError
 from replay_service.files.records import LogError, LogFile
@@ -25,7 +23,7 @@ from replay_service.trajectory import Trajectory
 Progress = Callable[[Sequence[Path]], Iterable[Path]]
 
 NOT_A_LOG = "not a log"
-_DAMAGED, _UNREADABLE = "damaged: ", "unreadable: "
+_DAMAGED = "damaged: "
 _WAY_ROUND = "With --skip-damaged, serve, sweep, import and inspect go on without such a file"
 _REASONS_SHOWN = 10
 _TASK_MARKER = re.compile(r"# Task:\s*(?!\?(?:\s|$))\S")
@@ -41,7 +39,7 @@ class LoadReport:
     @property
     def unread(self) -> list[str]:
         """Why each file was skipped that could not be read. Each reason names its file."""
-        return [reason for _, reason in self.skipped if reason.startswith((_DAMAGED, _UNREADABLE))]
+        return [reason for _, reason in self.skipped if reason.startswith((_DAMAGED, UNREADABLE))]
 
 
 def load(
@@ -87,7 +85,7 @@ def trajectories_in(
         if not settings.skip_damaged and (is_named or not is_foreign):
             is_alone = is_named and len(settings.paths) == 1
             raise UserError(str(error) if is_alone else f"{error}. {_WAY_ROUND}") from None
-        report.skipped.append((path, f"{_UNREADABLE if is_foreign else _DAMAGED}{error}"))
+        report.skipped.append((path, f"{UNREADABLE if is_foreign else _DAMAGED}{error}"))
 
 
 def _load_file(

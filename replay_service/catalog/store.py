@@ -103,11 +103,11 @@ class Catalog:
     def of(
         cls, settings: Settings, report: LoadReport | None = None, path: Path | None = None, exists: bool = False
     ) -> Self:
-        """With all that `settings.paths` holds. Raises UserError, also if that is nothing."""
+        """With all that `settings.paths` holds. Raises UserError, also if that is nothing and none is watched for."""
         catalog, report = cls(settings, path, exists), report or LoadReport()
         try:
             Sync(catalog, settings, report).run(in_steps=path is not None)
-            if not catalog.served or settings.task or settings.exclude_task:
+            if not settings.watch and (not catalog.served or settings.task or settings.exclude_task):
                 if not (recordings := catalog._all()):
                     raise nothing_left(settings.paths, report)
                 if not any(map(catalog._is_wanted, recordings)):
@@ -253,6 +253,7 @@ class Catalog:
     def _claim_attempt(self, rows: Rows, source: bytes) -> int | None:
         """The number of a recording that is gone: one with the same replies, or with fewer of them in the same file."""
         answers = array("q", (call.answer for call in rows.calls if call.kind == "main" and not call.is_unsent))
+        answers.insert(0, digest([rows.recording.own_attempt]))  # to state another number is to be another recording
         query = """SELECT rowid, attempt, answers FROM attempts
             WHERE task = ?1 AND recording IS NULL AND attempt IS NOT NULL
               AND (answers = ?2 OR source = ?3 AND answers = substr(?2, 1, length(answers)))

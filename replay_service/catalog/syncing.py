@@ -35,6 +35,7 @@ class Sync:
         catalog, report = self._catalog, self.report
         with catalog.changing():  # first, so that an older listing never undoes another process's change
             files = find_files(self._settings.paths, lambda path, reason: report.skipped.append((path, reason)))
+            unlisted = len(report.unread)  # folders, mostly
             if kept := self._settings.catalog:
                 files = {path: file for path, file in files.items() if not _is_part_of(kept, path)}
             neighbours = LoadedFiles(files)
@@ -49,7 +50,7 @@ class Sync:
                 if in_steps:
                     catalog.save_progress()
         self.removed = len(stale) - self.read
-        self.unread = sum(source.is_unread for source in known.values())
+        self.unread = unlisted + sum(source.is_unread for source in known.values())
 
     def _stale(
         self, files: dict[Path, FoundFile], known: dict[str, Source], neighbours: LoadedFiles, retries: bool

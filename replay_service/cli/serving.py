@@ -74,6 +74,9 @@ def _announce(service: "Service", url: str) -> None:
         )
         return
     recordings = service.catalog.recordings()
+    if not recordings:
+        print(f"Waiting for logs. Point your agent here:\n\n{exports}\n\nSee the tasks at {url}/\n", flush=True)
+        return
     first = next((recording for recording in recordings if recording.turns), recordings[0])
     body = json.dumps({"model": "replay", "stream": True, "messages": [{"role": "user", "content": "Hello"}]})
     headers = [f"X-Replay-Instance: {quote(first.name, safe=':', errors='replace')}", "Content-Type: application/json"]

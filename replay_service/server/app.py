@@ -136,6 +136,8 @@ def _add_service_routes(app: FastAPI, worker: Worker) -> None:
     async def readiness() -> Response:
         if service.recorder and service.recorder.failing:
             return PlainTextResponse("the recording cannot be written\n", 503)
+        if service.catalog and not service.catalog.served and not service.settings.forwards:
+            return PlainTextResponse("there is nothing to serve\n", 503)
         if service.dealer:
             try:
                 await service.dealer.counts.change([], lambda counts: {})

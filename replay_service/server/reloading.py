@@ -119,7 +119,7 @@ class LiveCatalog:
             loaded = self._loader.ask(order, path)
             if has_changed := loaded.generation != self.current().generation:
                 self._announce()
-            if has_changed or loaded.read or loaded.removed:
+            if has_changed or loaded.read or loaded.removed or loaded.unread != self._metrics.total("skipped_files"):
                 self._account(loaded.report, loaded.unread)
                 log.info("reloaded", extra={"fields": {"read": loaded.read, "removed": loaded.removed}})
             if has_changed:  # SQLite reuses its log only when the snapshots were taken after a checkpoint
@@ -180,5 +180,7 @@ class LiveCatalog:
             log.warning("%s", warning)
         if more := warnings[_MOST_WARNINGS:]:
             log.warning("%d more warnings: `replay-service inspect` lists them", len(more))
+        if not self._catalog.served:
+            log.warning("there is nothing to serve in %s yet", ", ".join(map(str, self._settings.paths)))
         if skipped := len(report.skipped):
             log.info("%d files or rollouts were skipped: `replay-service inspect` says why", skipped)

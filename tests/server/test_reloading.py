@@ -1,5 +1,6 @@
 """Logs that come, change and go while the service runs, and the catalog that outlives it."""
 
+import errno
 import gc
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from msgspec.structs import replace as with_fields
 from support import (
     ManualClock,
     Served,
@@ -133,6 +135,52 @@ def test_a_recording_keeps_its_number_when_its_file_grows_moves_or_comes_back(lo
         (logs / "m.jsonl").unlink()
         store(logs / "z.jsonl", attempt("m"))
         assert (synced(catalog, settings).read, attempts_in(catalog)["m"]) == (1, 0)
+
+
+def test_a_stated_number_never_goes_to_a_second_files_run(logs):
+    def stating(name, number):
+        store(logs / f"{name}.jsonl", with_fields(attempt(name), attempt=number))
+
+    stating("m", 1)
+    store(logs / "n.jsonl", attempt("n"))
+    with Catalog.of(settings := Settings(paths=(logs,))) as catalog:
+        stating("a", 1)
+        stating("b", 0)
+        synced(catalog, settings)
+        assert attempts_in(catalog) == {"n": 0, "m": 1, "a": 2, "b": 3}
+        assert all(run.is_attempt for run in catalog.recordings())
+        stating("m", 7)
+        stating("a", 1)
+        synced(catalog, settings)
+        assert attempts_in(catalog) == {"n": 0, "m": 7, "a": 2, "b": 3}
+
+
+def test_a_copy_under_way_is_no_attempt_and_a_closed_folder_is_counted(logs, monkeypatch):
+    for name in ("a.jsonl.5f3a9c1e.partial", ".a.jsonl.Xy12Zq", "a.jsonl.1aB2c3D4", "a.jsonl_.gstmp", "a.jsonl~"):
+        store(logs / name, attempt(name))
+    (logs / "team").mkdir()
+    (logs / "dangling").symlink_to("nowhere")
+    store(logs / "team/a.jsonl.20260101", attempt("rotated"))
+    with Catalog.of(settings := Settings(paths=(logs,))) as catalog:
+        assert (attempts_in(catalog), synced(catalog, settings).unread) == ({"rotated": 0}, 0)
+
+        def scandir(path, real=os.scandir):  # root may open any folder
+            if path.name == "team":
+                raise PermissionError(errno.EACCES, "Permission denied")
+            return real(path)
+
+        with monkeypatch.context() as patches:
+            patches.setattr(os, "scandir", scandir)
+            sync = synced(catalog, settings)
+        assert (sync.unread, sync.report.unread) == (1, [f"unreadable: {logs}/team: cannot be read: Permission denied"])
+
+
+def test_a_watched_folder_may_start_empty_and_is_ready_with_its_first_log(logs):
+    with serving(logs, watch=True) as server:
+        assert (server.http.get("/readyz").status_code, server.http.get("/").status_code) == (503, 200)
+        store(logs / "a.jsonl", attempt("a"))
+        server.http.post("/reload").raise_for_status()
+        assert (server.http.get("/readyz").status_code, text_of(server.chat(GO))) == (200, "a")
 
 
 def test_a_log_is_read_again_when_its_trials_result_arrives_or_changes(logs):
