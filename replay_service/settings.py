@@ -112,6 +112,10 @@ class Settings:
         Literal["fixed", "recorded"],
         Option("`fixed` paces replies by the two times above. `recorded` uses the times in their logs."),
     ] = "fixed"
+    engine: Annotated[
+        Path | None,
+        Option("Pace replies as the inference server in this file would under the same load. `fit` writes it.", "FILE"),
+    ] = None
     speed: Annotated[float, Option("Divide every wait by this: 2 replays twice as fast.", "X", minimum=0.001)] = 1
     jitter: Annotated[
         float,
@@ -279,6 +283,12 @@ class Settings:
             raise UserError("--upstream and --output need --on-miss forward, --on-divergence forward or --live-from")
         if self.deals and self.on_repeat == "last":
             raise UserError("--deals has no use with --on-repeat last, which deals nothing")
+        if self.engine and self.workers > 1:
+            raise UserError("--engine needs --workers 1: a replica is one engine. Run more replicas behind a router")
+        if self.engine and (self.inter_token_time or self.time_to_first_token or self.jitter or self.timing != "fixed"):
+            raise UserError(
+                "--engine sets the pace: leave out --timing, --time-to-first-token, --inter-token-time and --jitter"
+            )
         if self.output and self.workers > 1:
             raise UserError("--output needs --workers 1: one process sorts the calls into trajectories")
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _COMMAND = "replay_service.command"
 _INTERRUPTED = 130
 _HARBOR = "harbor"  # its profile, and its program
-_PACE = ("timing", "time_to_first_token", "inter_token_time")
+_PACE = ("timing", "time_to_first_token", "inter_token_time", "engine")
 _UPSTREAM = ("upstream", "upstream_api_key", "upstream_proxy")
 _TAKEN_BY_RESUME = ("resume", "redact", "pass_env", *_UPSTREAM)  # and what its file names as unsaved
 
@@ -166,6 +166,7 @@ def sweep(
         options["on_repeat"] = options["on_repeat"] or ("next" if job else None)
         if options["tokenizer"] and Path(options["tokenizer"]).exists():  # a resume may start in another directory
             options["tokenizer"] = Path(options["tokenizer"]).resolve()
+        options["engine"] = options["engine"] and options["engine"].absolute()
         settings = Settings.of(**options, **real_model, host=host or listening_host(reachable_host), port=port)
         if any(given.values()) and not settings.forwards:
             raise UserError("--upstream needs --live-from, --on-miss forward or --on-divergence forward")

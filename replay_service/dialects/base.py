@@ -146,6 +146,8 @@ class Dialect:
     route: re.Pattern[str]  # for a path without its version. Its groups are the fields of `CallUrl`
     counter: TokenCounter | None = None
     miss_status: int  # the one on which this API's agents give up soonest
+    # The vendor's words for a prompt that is too long, by which agents know to compact their history.
+    too_long: str = "This model's maximum context length is {limit} tokens. However, you requested {tokens} tokens."
     can_pause: bool = False  # a reply can tell the client to ask again
     parse: Callable[[bytes, CallUrl], Request]
     error: Callable[[int, str, str], bytes]  # status, code, message

@@ -339,6 +339,7 @@ DIALECT = Dialect(
         render=lambda tokens: jsontext.dumps({"totalTokens": tokens}),
     ),
     miss_status=400,
+    too_long="The input token count ({tokens}) exceeds the maximum number of tokens allowed ({limit}).",
     parse=parse,
     error=error,
     read_reply=read_reply,

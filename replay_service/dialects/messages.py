@@ -367,6 +367,7 @@ DIALECT = Dialect(
         render=lambda tokens: jsontext.dumps({"input_tokens": tokens}),
     ),
     miss_status=404,
+    too_long="prompt is too long: {tokens} tokens > {limit} maximum",
     can_pause=True,
     parse=parse,
     error=error,

@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import repeat
+from typing import Any
 
 from replay_service.dialects.base import Piece, Split
 from replay_service.errors import UserError
@@ -38,7 +40,8 @@ def split_at(text: str, offsets: Sequence[tuple[int, int]]) -> list[Piece]:
     return [(text[start:end], count) for start, end, count in zip([0, *ends], ends, counts, strict=False)]
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Split:
+@lru_cache(1)
+def pretrained(name: str, trust_remote_code: bool) -> Any:
     # Its own threads would compete with the event loop, and do not survive a fork.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -46,7 +49,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Split:
     from transformers import AutoTokenizer  # takes seconds
 
     try:
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:  # the hub, the file system and the model's own code each raise their own
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -54,6 +57,10 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Split:
             "A misspelt, private or blocked name can show as a connection error. One that ships its own code needs "
             "--trust-remote-code. Without --tokenizer the built-in splitter serves, offline."
         ) from None
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Split:
+    loaded = pretrained(name, trust_remote_code)
     backend = getattr(loaded, "backend_tokenizer", None)
     if backend is None:
         raise UserError(f"the tokenizer {name!r} gives no offsets: choose one that has a tokenizer.json")

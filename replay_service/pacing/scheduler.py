@@ -9,10 +9,12 @@ from heapq import heappop, heappush, heapreplace
 from itertools import count
 from typing import Protocol
 
+from replay_service.pacing.cache import Rendering
 from replay_service.pacing.script import Script
 
 # Writes in one pass of the event loop. Unbounded, an overloaded queue would keep new connections waiting for seconds.
 BATCH = 64
+_NOTHING = Script(Rendering(b"", [0], [0], False, "", 0, ()), [0], [0.0])
 
 
 class Timer(Protocol):
@@ -35,7 +37,7 @@ class LoopClock:
 
 
 class Playback:
-    """One script on its way to one client."""
+    """One script on its way to one client. An engine adds to `due` as it goes, and then has it played on."""
 
     __slots__ = ("body", "due", "ends", "finish", "lag", "sent", "start", "step", "write")
 
@@ -50,6 +52,10 @@ class Playback:
         self.sent = 0
         self.lag = 0.0  # the worst lateness so far
 
+    @property
+    def is_over(self) -> bool:
+        return self.step == len(self.ends)
+
     def stop(self) -> None:
         """Write no more, and let go of the reply. The queue drops its entry when it comes due."""
         self.write, self.body = None, b""
@@ -57,25 +63,30 @@ class Playback:
 
 class Scheduler:
     def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+        self._clock, self.now = clock, clock.now
         self._queue: list[tuple[float, int, Playback]] = []
         self._order = count()
         self._timer: Timer | None = None
         self._wakes_at = math.inf
 
     def play(self, playback: Playback) -> None:
-        deadline = playback.start + playback.due[0]
+        deadline = playback.start + playback.due[playback.step]
         heappush(self._queue, (deadline, next(self._order), playback))
         if deadline < self._wakes_at:
             if self._timer:
                 self._timer.cancel()
             self._wake_at(deadline)
 
+    def call_at(self, when: float, callback: Callable[[], None]) -> None:
+        """In its turn among the writes."""
+        self.play(Playback(_NOTHING, when, lambda data: None, callback))
+
     def _wake_at(self, deadline: float) -> None:
         self._wakes_at = deadline
         self._timer = self._clock.call_at(deadline, self._run)
 
     def _run(self) -> None:
+        self._wakes_at = -math.inf  # what is played meanwhile needs no timer
         try:
             self._write_due()
         finally:
@@ -107,4 +118,5 @@ class Scheduler:
             else:
                 heappop(queue)
                 write(data)
-                playback.finish()
+                if playback.is_over:
+                    playback.finish()

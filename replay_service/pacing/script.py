@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple, Self
 
 from replay_service.pacing.cache import Rendering
+from replay_service.pacing.engine import Work
 from replay_service.settings import Settings
 from replay_service.trajectory import Timing
 
@@ -18,6 +19,7 @@ class Script(NamedTuple):
     rendering: Rendering
     ends: Sequence[int]
     due: Sequence[float]
+    work: Work | None = None  # then an engine says when a step is due, and `due[i]` is added to that
 
     @property
     def is_whole(self) -> bool:

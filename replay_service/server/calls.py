@@ -19,6 +19,7 @@ from replay_service.server.exchange import NO_RETRY, Exchange
 from replay_service.server.replay import Replayer
 from replay_service.server.service import Worker
 from replay_service.server.transport import SCOPE_KEY, AsgiTransport
+from replay_service.server.vllm_routes import VllmRoutes
 
 if TYPE_CHECKING:
     from replay_service.server.proxy import Proxy
@@ -42,6 +43,7 @@ class CallHandler:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._service = worker.service
+        self._vllm = VllmRoutes(worker.service.settings, worker.service.engine)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._exchange(self._answer, scope, receive, send)
@@ -112,10 +114,15 @@ class CallHandler:
     async def _replay_other(self, exchange: Exchange, replayer: Replayer) -> None:
         """As it was recorded. Without a recording, we can still count tokens and list models ourselves."""
         address, body = exchange.address, await exchange.body(self._service.settings.max_body_bytes)
-        if _is_other_call(exchange):
+        counts_tokens = self._vllm.counts_tokens(exchange.scope["method"], address.route)
+        if self._vllm.controls(exchange.scope["method"], address.route):
+            await exchange.respond(200, self._vllm.control(address.route))
+        elif _is_other_call(exchange) and not counts_tokens:
             await replayer.answer(exchange, body)
         elif await replayer.answer_if_recorded(exchange, body):
             pass
+        elif counts_tokens:
+            await exchange.respond(200, await self._vllm.tokens(address.route, body))
         elif exchange.scope["method"] == "POST" and address.counting and address.counting.counter:
             await exchange.respond(200, address.counting.counter.render(await replayer.count_tokens(exchange, body)))
         elif exchange.scope["method"] == "GET" and (found := _MODELS.fullmatch(address.route)):

@@ -69,8 +69,8 @@ class Metrics(Collector):
         table = memoryview(mmap.mmap(-1, 8 * len(_CELLS) * workers)).cast("d")
         self._rows = [table[row * len(_CELLS) : (row + 1) * len(_CELLS)] for row in range(workers)]
         self._row = self._rows[0]
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
 
     def become_worker(self, worker: int) -> None:
         self._row = self._rows[worker]
@@ -113,7 +113,7 @@ class Metrics(Collector):
         return {values: int(self.total((name, *values))) for values in product(*_COUNTERS[name][1].values())}
 
     def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         for name, (description, labels) in _COUNTERS.items():

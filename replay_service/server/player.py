@@ -4,6 +4,7 @@ import asyncio
 import threading
 from typing import NamedTuple
 
+from replay_service.pacing.live_engine import LiveEngine
 from replay_service.pacing.scheduler import Clock, Playback, Scheduler
 from replay_service.pacing.script import Script
 from replay_service.server.transport import Headers, Transport, Write
@@ -17,8 +18,8 @@ class Delivery(NamedTuple):
 
 
 class Player:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Clock, engine: LiveEngine | None) -> None:
+        self._clock, self._engine = clock, engine
         self._thread = threading.local()
 
     async def send(self, transport: Transport, script: Script, arrival: float, headers: Headers) -> Delivery:
@@ -26,10 +27,13 @@ class Player:
         reply, whole, stream = script.rendering, script.is_whole, script.rendering.streamed
         content_type = b"content-type", " ".join(reply.content_type.split()).encode("ascii", "replace")
         headers = [content_type, *(_UNBUFFERED if stream else ()), *headers]
-        if stream and (script.due[-1] or not whole):
+        is_paced = script.due[-1] or script.work
+        if stream and (is_paced or not whole):
             return await self._stream(transport, script, arrival, headers)
-        if script.due[-1] and not (await self._play(transport, script, arrival, lambda data: None)).completed:
-            return Delivery(False, 0.0)
+        if is_paced:
+            if not (played := await self._play(transport, script, arrival, lambda data: None)).is_over:
+                return Delivery(False, 0.0)
+            script = Script(reply, script.ends, played.due)
         if not whole:
             return await self._stream(transport, script, arrival, headers)
         lag = self._clock.now() - arrival - script.due[-1]
@@ -46,26 +50,30 @@ class Player:
         async def produce(write: Write) -> None:
             nonlocal delivery
             played = await self._play(transport, script, arrival, write)
-            delivery = Delivery(played.completed and script.is_whole, played.lag)
+            delivery = Delivery(played.is_over and script.is_whole, played.lag)
             if not delivery.completed:
                 transport.cut()
 
         await transport.stream(script.rendering.status, [*headers, self._server_timing(arrival)], produce)
         return delivery
 
-    async def _play(self, transport: Transport, script: Script, arrival: float, write: Write) -> Delivery:
+    async def _play(self, transport: Transport, script: Script, arrival: float, write: Write) -> Playback:
         """Hand the steps to `write` as they come due, until the last one or until the client is gone."""
         over = asyncio.Event()
         playback = Playback(script, arrival, write, over.set)
         if not transport.lost:
             transport.on_hang_up(over.set)
-            self._scheduler().play(playback)
             try:
-                await over.wait()
+                if script.work and self._engine:
+                    with self._engine.generating(script, playback, self._scheduler()):
+                        await over.wait()
+                else:
+                    self._scheduler().play(playback)
+                    await over.wait()
             finally:
                 transport.on_hang_up(None)
                 playback.stop()
-        return Delivery(playback.step == len(script.due), playback.lag)
+        return playback
 
     def _scheduler(self) -> Scheduler:
         """One for each event loop: a test client may start a new loop for every request."""

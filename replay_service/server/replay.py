@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,13 +14,16 @@ from replay_service.dialects.rendering import Form, choices_in, sends_wire, text
 from replay_service.files.journal import JournalCall
 from replay_service.identity import ASSISTANT
 from replay_service.matching.dealing import Deal
+from replay_service.matching.finding import with_earlier_history
 from replay_service.matching.matcher import Choice, Matcher
 from replay_service.matching.outcome import Outcome
 from replay_service.matching.policy import Action, action_for, as_counted, name_of
 from replay_service.matching.query import Query
 from replay_service.pacing.cache import Renderer
+from replay_service.pacing.engine import Work
 from replay_service.pacing.scheduler import Clock
 from replay_service.pacing.script import Pace, Script
+from replay_service.pacing.work import with_output
 from replay_service.recorder.calls import ObservedRequest, RecordingFailed
 from replay_service.server.exchange import NO_RETRY, Exchange, header_value
 from replay_service.server.faults import Faults
@@ -57,7 +60,8 @@ class _Decision(Struct):
     outcome: Outcome
     action: Action
     reply: Reply
-    fault: FaultKind | None
+    fault: FaultKind | Literal["too_long"] | None  # too long: the prompt is larger than the engine's pool
+    work: Work | None = None
 
     @property
     def name(self) -> str:
@@ -88,7 +92,8 @@ class Replayer:
         self._matcher = Matcher(live.current(), settings, service.ledger)
         self.reporter = Reporter(service.metrics, service.incidents)
         live.follow(self._follow)
-        self._pace, self._player = Pace.of(settings), Player(clock)
+        self._pace, self._player = Pace.of(settings), Player(clock, service.engine)
+        self._pool_tokens = service.engine.spec.pool_tokens if service.engine else 0
         self._renderer = Renderer(service.split, settings.cache_bytes, self._pace.recorded)
         self._faults = Faults(settings.fault_rates, settings.seed) if settings.fault else None
 
@@ -139,7 +144,8 @@ class Replayer:
         request, outcome, deal = await self._match(matcher, observed, in_thread, deals)
         is_used = False
         try:
-            decision = self._decide(exchange.dialect, observed, request, outcome, matcher.catalog)
+            work = await self._work(observed, request, outcome, matcher.catalog) if self._service.engine else None
+            decision = self._decide(exchange.dialect, observed, request, outcome, matcher.catalog, work)
             explanation, entry = await self._account(exchange, decision, started)
             answer = await self._prepare(exchange, decision, explanation)
             is_used = decision.action == "continue" and decision.is_answered
@@ -178,17 +184,38 @@ class Replayer:
             raise InvalidRequest(self._secrets.removed(str(invalid)), invalid.status)
         return request, outcome
 
+    async def _work(self, observed: ObservedRequest, request: Request, found: Outcome, catalog: Catalog) -> Work | None:
+        """What the prompt asks of the engine. A recorded error, or a reply on another route, asks nothing."""
+        turn, engine, history = found.reply, self._service.engine, request.history
+        if not (engine and turn and observed.dialect) or turn.is_error:
+            return None
+        if request.continues:
+            history = with_earlier_history(Query(request, observed.pin, {}, catalog.keys), catalog).history
+        if turn.usage and turn.usage.prompt_tokens and len(observed.body) <= _LARGE_BODY_BYTES:
+            return engine.counter.prompt(history, request.tools, turn)
+        return await asyncio.to_thread(engine.counter.prompt, history, request.tools, turn)
+
     def _decide(
-        self, dialect: Dialect, observed: ObservedRequest, request: Request, outcome: Outcome, catalog: Catalog
+        self,
+        dialect: Dialect,
+        observed: ObservedRequest,
+        request: Request,
+        outcome: Outcome,
+        catalog: Catalog,
+        work: Work | None,
     ) -> _Decision:
         _check_that_it_can_be_sent(dialect, request, outcome)
         ledger = self._service.ledger
         action = action_for(outcome, self._settings, replays_errors=bool(ledger and ledger.is_exact))
         reply = self._reply(request, outcome, action, catalog)
-        fault = self._faults.draw(observed.pin.run, reply.id) if self._faults and action == "continue" else None
+        fault: FaultKind | Literal["too_long"] | None = None
+        if action == "continue" and work and work.prompt > self._pool_tokens:
+            fault = "too_long"
+        elif action == "continue" and self._faults:
+            fault = self._faults.draw(observed.pin.run, reply.id)
         if ledger and outcome.call and action != "forward" and fault in (None, "stall"):
             ledger.note(outcome.call, was_played=action == "continue")
-        return _Decision(observed, request, as_counted(outcome, action, self._settings), action, reply, fault)
+        return _Decision(observed, request, as_counted(outcome, action, self._settings), action, reply, fault, work)
 
     async def _account(self, exchange: Exchange, decision: _Decision, started: float) -> tuple[str, JournalCall | None]:
         """Count and report the call. Gives the message for an error, and the journal's entry."""
@@ -219,8 +246,14 @@ class Replayer:
             return _Failure(*_status_and_code(dialect, outcome), explanation)
         if decision.action != "continue":
             return Pace().script(self._renderer.render(dialect, reply, form), None, reply.id)
+        if decision.fault == "too_long":
+            assert decision.work
+            message = dialect.too_long.format(tokens=decision.work.prompt, limit=self._pool_tokens)
+            return _Failure(400, "context_length_exceeded", message)
         rendering = await self._renderer.cached(dialect, reply, form, _version_of(outcome))
         script = self._pace.script(rendering, reply.turn.timing, reply.id)
+        if decision.work:
+            script = script._replace(work=with_output(decision.work, reply.turn, rendering.tokens))
         if decision.is_answered:
             self._metrics.count("fresh_values", amount=len(outcome.fresh_values))
             if failure := self._record(exchange, decision.observed.body, reply, form):

@@ -12,6 +12,8 @@ from replay_service.matching.counts import counts_for
 from replay_service.matching.dealing import Dealer
 from replay_service.matching.explaining import Incident
 from replay_service.matching.ledger import Ledger
+from replay_service.pacing.engine_file import EngineSpec
+from replay_service.pacing.live_engine import LiveEngine
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
 from replay_service.pacing.script import Pace
@@ -41,6 +43,7 @@ class Service:
     flushes: Flushes
     recorder: Recorder | None
     dealer: Dealer | None
+    engine: LiveEngine | None
     ledger: Ledger | None = None  # only in a test
 
     @classmethod
@@ -52,13 +55,16 @@ class Service:
             check_urls(settings)
         if settings.journal:
             check_folder(settings.journal)
+        spec = EngineSpec.read(settings.engine) if settings.engine else None
         metrics, dealer, recorder = Metrics(settings.workers), None, None
         if settings.paths and settings.on_repeat != "last":
             pace = Pace.of(settings)
-            is_paced = bool(pace.recorded or pace.first_token or pace.inter_token or settings.fault)
+            is_paced = bool(pace.recorded or pace.first_token or pace.inter_token or spec or settings.fault)
             dealer = Dealer(cleanup.enter_context(closing(counts_for(settings))), is_paced)
         live = LiveCatalog(settings, metrics, cleanup) if settings.paths else None
         split = load_tokenizer(settings.tokenizer, settings.trust_remote_code) if settings.tokenizer else split_builtin
+        if engine := LiveEngine(spec, settings.speed, split) if spec else None:
+            metrics.registry.register(engine.metrics)
         if settings.output:
             recorder = Recorder(settings.output, settings, metrics)
             cleanup.callback(recorder.close)
@@ -72,6 +78,7 @@ class Service:
             flushes=Flushes(settings.workers),
             recorder=recorder,
             dealer=dealer,
+            engine=engine,
         )
 
     @property

@@ -1,14 +1,12 @@
 """Pieces, deadlines and the scheduler. Time is a clock that the test moves."""
 
-import json
 import select
-import socket
-from contextlib import contextmanager
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ManualClock, chat_body, events_of, task, text_of, trajectory, turn, user, wait_until
+from raw_client import arrived, raw_request, words
+from support import ManualClock, chat_body, task, text_of, trajectory, turn, user, wait_until
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 from replay_service.dialects.rendering import Rendered
@@ -162,28 +160,6 @@ def test_one_pass_writes_a_bounded_batch():
     assert len(writes) == BATCH
     clock.timer[1]()
     assert len(writes) == BATCH + 1
-
-
-@contextmanager
-def raw_request(server, body, receive_buffer=None):
-    with socket.socket() as connection:
-        if receive_buffer:
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-        connection.connect(("127.0.0.1", server.port))
-        # A request that came before its connection was accepted would be dated back, by real time.
-        wait_until(lambda: connection.getsockname() in [accepted.client for accepted in list(server.connections)])
-        content = json.dumps(body).encode()
-        connection.sendall(b"POST /chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content))
-        yield connection
-
-
-def arrived(server, connection):
-    server.http.get("/healthz")  # by its reply, all earlier writes are done
-    return connection.recv(1 << 20) if select.select([connection], [], [], 0)[0] else b""
-
-
-def words(data):
-    return "".join(event["choices"][0]["delta"].get("content", "") for event in events_of(data))
 
 
 @pytest.mark.parametrize("pace", [TWO_SECONDS, {"timing": "recorded"}], ids=["fixed", "recorded"])

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from replay_service.dialects.base import Piece, Split
-from replay_service.pacing.pieces import load_tokenizer
+from replay_service.pacing.pieces import load_tokenizer, pretrained
 
 Body = Mapping[str, Any]  # a Chat Completions request
 
@@ -29,10 +29,7 @@ class PromptCounter:
 
     @classmethod
     def load(cls, name: str, trust_remote_code: bool) -> "PromptCounter":
-        split = load_tokenizer(name, trust_remote_code)
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        split, tokenizer = load_tokenizer(name, trust_remote_code), pretrained(name, trust_remote_code)
         return cls(split, tokenizer.apply_chat_template if tokenizer.chat_template else None)
 
     def counts(self, bodies: Iterable[Body]) -> Iterator[PromptCount]:
