@@ -16,10 +16,12 @@ CUT = "\n[…]\n"  # where the middle of a long output is left out
 class Run:
     command: str
     directory: str = ""
-    keeps: Literal["nothing", "directory", "variables"] = "nothing"  # for later commands. The last is both
+    # For later commands: the directory if it succeeds, or always the directory, the variables and the functions.
+    keeps: Literal["nothing", "directory", "all"] = "nothing"
     timeout: float = LONGEST_SECONDS
     timeout_code: int = 124  # the exit code that the agent then reports
     harmless_code: int = 0  # one that the agent takes for success
+    reports: bool = True  # False: the agent runs it for itself
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,10 @@ class Edit:
     path: str
     changes: Sequence[tuple[str, str, int | None]]  # with how often the old must occur. None: at least once
     # What may differ where the old text is not found as it is: quotes and the ends of lines, or also indentation.
+    # An editor that tolerates nothing also turns CRLF into LF.
     tolerates: Literal["nothing", "typography", "indentation"] = "nothing"
+    is_in_turn: bool = True  # False: no change sees the new text of another
+    takes_newline: bool = False  # a text that is deleted takes the newline after it along
 
 
 @dataclass(frozen=True)

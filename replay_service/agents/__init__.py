@@ -28,7 +28,7 @@ from replay_service.agents import (
     terminus,
     verifiers,
 )
-from replay_service.agents.common.playing import USUAL_TOOLS, Playing
+from replay_service.agents.common.playing import USUAL_TOOLS, Playing, functions_in
 from replay_service.agents.profile import LoggedTrial, Profile, ToolStatus
 from replay_service.trajectory import Message, Trajectory
 
@@ -81,10 +81,11 @@ def _any_playing() -> Playing:
     each = [profile.playing for profile in PROFILES]
     patterns: dict[str, Any] = {
         name: tuple(dict.fromkeys(pattern for playing in each for pattern in getattr(playing, name)))
-        for name in ("refusals", "failures", "wrapping", "cuts")
+        for name in ("own_files", "refusals", "failures", "wrapping", "cuts")
     }
     return Playing(
         tools={name: tool for playing in each for name, tool in playing.tools.items() if name not in USUAL_TOOLS},
+        uses_in=functions_in,
         decode=lambda text: reduce(lambda text, playing: playing.decode(text), each, text),
         **patterns,
     )

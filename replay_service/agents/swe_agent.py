@@ -112,7 +112,7 @@ PROFILE = Profile(
     task_templates=(r"<uploaded_files>.*?<pr_description>\n(.*)\n</pr_description>",),
     playing=Playing(
         tools={
-            "bash": lambda use: [Run(use.command, keeps="variables")],
+            "bash": lambda use: [Run(use.command, keeps="all")],
             "open": lambda use: [Search(use.path)],
             "create": lambda use: [Write(use.text("filename"), "\n", overwrites=False, makes_folders=False)],
             "edit": _edit,
@@ -121,6 +121,7 @@ PROFILE = Profile(
             **playing.without_effect(*_WINDOW_COMMANDS),
         },
         uses_in=_uses_in,
+        start_up=playing.reading_start_files("-c"),
         refusals=(
             *playing.EDITOR_REFUSALS,
             r"(?:OBSERVATION:\s*)?Your (?:proposed edit has intro|output was not form)",

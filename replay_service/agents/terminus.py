@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from replay_service.actions import Type
-from replay_service.agents.common.playing import Playing, Use
+from replay_service.agents.common.playing import Playing, Use, reading_start_files
 from replay_service.agents.profile import Profile
 from replay_service.dialects.base import text_of
 from replay_service.trajectory import Text, Turn
@@ -93,7 +93,8 @@ def _command_in(reply: str) -> str:
 
 def _uses_in(reply: str) -> list[Use]:
     """All that a reply types is one call, since one screen answers it."""
-    if "<response>" in reply and (typed := re.findall(r"<keystrokes([^>]*)>(.*?)</keystrokes>", reply, re.DOTALL)):
+    if "<response>" in reply and "<commands" in reply:
+        typed = re.findall(r"<keystrokes([^>]*)>(.*?)</keystrokes>", reply, re.DOTALL)
         commands = [
             {"keystrokes": keys, "duration": "".join(re.findall(r"[\d.]+", tag)[:1]) or 1} for tag, keys in typed
         ]
@@ -101,12 +102,12 @@ def _uses_in(reply: str) -> list[Use]:
     for start in re.finditer(r'\{\s*"', reply):
         with suppress(ValueError, RecursionError):
             if "commands" in (fields := json.JSONDecoder(strict=False).raw_decode(reply, start.start())[0]):
-                return [Use(_COMMAND, fields)] if fields["commands"] else []
+                return [Use(_COMMAND, fields)]
     return [Use(_COMMAND, {})] if _JSON_KEYSTROKES.search(reply) else []
 
 
 def _typed(use: Use) -> list[Type]:
-    commands = [Use("", command) for command in use.get("commands") or [use.arguments]]
+    commands = [Use("", command) for command in use.arguments.get("commands", [use.arguments])]
     return [Type(each.text("keystrokes"), min(each.seconds("duration", 1), 60)) for each in commands]
 
 
@@ -132,6 +133,7 @@ PROFILE = Profile(
     playing=Playing(
         tools={_COMMAND: _typed},
         uses_in=_uses_in,
+        start_up=reading_start_files("-lic"),
         refusals=(_REFUSED,),
         wrapping=(
             r"\A[\s\S]*?(?:New Terminal Output|Current Terminal Screen):\n",

@@ -41,8 +41,7 @@ def play(
 async def _play(url: str, key: str, command: str, check: str | None) -> int:
     from replay_service.agents.common.providers import leads_to_a_model
     from replay_service.play.player import PlayingAgent
-    from replay_service.play.sandbox import piped
-    from replay_service.play.shell import Shell
+    from replay_service.play.sandbox import piped_shell
 
     task = asyncio.current_task()
     assert task is not None
@@ -51,8 +50,7 @@ async def _play(url: str, key: str, command: str, check: str | None) -> int:
     environment = {
         name: value for name, value in os.environ.items() if not (name in ours or leads_to_a_model(name, value))
     }
-    async with piped(command, environment) as sandbox:
-        await (shell := Shell(sandbox)).open()
+    async with piped_shell(command, environment) as shell:
         await (player := PlayingAgent(shell, url, key)).play()
         print(f"Played {counted(player.turns, 'turn')}.")
         for tool, count in player.unplayed.items():

@@ -13,8 +13,9 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from replay_service import jsontext
-from replay_service.actions import CUT, Action, Delegate, Result, encoded
-from replay_service.agents.common.playing import Playing, Use
+from replay_service.actions import CUT, Action, Delegate, Result, Run, encoded
+from replay_service.agents import ANY_AGENT
+from replay_service.agents.common.playing import Use
 from replay_service.agents.profile import FAILED, SUCCEEDED, Profile, ToolStatus
 from replay_service.catalog.records import Context, RecordedCall, Recording
 from replay_service.catalog.store import Catalog, Found
@@ -30,6 +31,8 @@ from replay_service.trajectory import Kept, Message, Opaque, Trajectory, Turn
 UNPLAYED = "a call that cannot be played: "  # as `Difference.where`, before the tool's name
 _LACKS = frozenset({"tools", "options", "rewrites", "the agent"})  # what the player has not
 _GUTTER = re.compile(r"^ *\d+(?:[\t→]|$)", re.MULTILINE)
+_SHELLS_NAME = re.compile(r"^(?:/\S*/)?(?:ba|z)?sh: (?:-c: |eval: )?(?:line \d+: |\d+: )?", re.MULTILINE)  # in an error
+_IN_TEXT = "the reply's text"  # for a tool's name, where a command is written in a form that we do not know
 _REMEMBERED_RESULTS = 5000
 
 
@@ -76,13 +79,14 @@ class Director:
         following = self._next(recording, call.index + 1)
         answers = self._answers(call, recording, following)
         places, calls, unplayed = list(answers), list[Any](), list[str]()
-        for use, number in uses_of(reply, list(answers.values()), recording.profile.playing):
+        if is_first := not call.turn and not recording.is_sub_agent:
+            calls.append((None, list(map(encoded, recording.profile.playing.start_up))))
+        for use, number in uses_of(reply, list(answers.values()), recording.profile):
             if (actions := recording.profile.playing.actions_of(use)) is None:
                 unplayed.append(use.name)
             elif actions:
                 place = None if number is None else places[number] - self._origin(recording)
-                calls.append((place, [encoded(self._with_sub_agents(action, query)) for action in actions]))
-        is_first = not call.turn and not recording.is_sub_agent
+                calls.append((place, [encoded(self._completed(action, recording, query)) for action in actions]))
         play = {
             "recording": recording.id,
             "next": following and following.index,
@@ -131,7 +135,9 @@ class Director:
         last = [places[position] for position in history.tail()]
         return {place: found[place] for place in (*last, *found) if place in found}
 
-    def _with_sub_agents(self, action: Action, query: Query) -> Action:
+    def _completed(self, action: Action, recording: Recording, query: Query) -> Action:
+        if isinstance(action, Run) and action.keeps == "directory" and recording.is_sub_agent:
+            return with_fields(action, keeps="nothing")  # it starts each command where its parent is
         if not isinstance(action, Delegate):
             return action
         given = []
@@ -149,13 +155,20 @@ class Director:
         return judged(recorded, call.name.lower() if call else "", agent, result)
 
 
-def uses_of(reply: Turn, answers: Sequence[Message], playing: Playing) -> Iterator[tuple[Use, int | None]]:
+def uses_of(reply: Turn, answers: Sequence[Message], agent: Profile) -> Iterator[tuple[Use, int | None]]:
     """A reply's calls, each with the position of its recorded result among `answers`."""
     waiting = dict(enumerate(answers))
-    in_text = [] if reply.calls else [(use, "user", "") for use in playing.uses_in(reply.text)]
+    in_text = [] if reply.calls else [(use, "user", "") for use in _uses_in_text(reply, answers, agent)]
     for use, role, call_id in in_text or [(Use.of(call), "tool", call.id) for call in reply.calls]:
         number = next((n for n, m in waiting.items() if (m.role, m.call_id or "") == (role, call_id)), None)
         yield use if number is None else use._replace(result=waiting.pop(number).text), number
+
+
+def _uses_in_text(reply: Turn, answers: Sequence[Message], agent: Profile) -> Sequence[Use]:
+    """Of an unknown agent, only a reply that was answered can have been a command."""
+    answer = next((message for message in answers if message.role == "user"), None)
+    uses = agent.playing.uses_in(reply.text) if answer or agent is not ANY_AGENT else ()
+    return uses or ([Use(_IN_TEXT, {})] if answer and agent.is_output_by_its_start(answer) else [])
 
 
 def playability(trajectory: Trajectory, agent: Profile) -> tuple[int, list[str]]:
@@ -163,7 +176,7 @@ def playability(trajectory: Trajectory, agent: Profile) -> tuple[int, list[str]]
     turns, playable, unplayable = trajectory.turns, 0, []
     for turn, inputs in zip(turns, [*(turn.inputs for turn in turns[1:]), trajectory.trailing], strict=True):
         answers = [entry for entry in inputs if not isinstance(entry, Kept)]
-        for use, _ in () if turn.side else uses_of(turn, answers, agent.playing):
+        for use, _ in () if turn.side else uses_of(turn, answers, agent):
             if agent.playing.actions_of(use) is None:
                 unplayable.append(use.name)
             else:
@@ -210,7 +223,7 @@ def _is_shown(output: str, pieces: Sequence[str], shows: str) -> bool:
             re.sub(r"[ \t]+", " ", text) if "\t" not in pieces[0] and "\t" in output else text
             for text in (output, *pieces)
         )
-    output, (first, *rest) = output.strip(), [piece.strip() for piece in pieces]
+    output, first, *rest = (_SHELLS_NAME.sub("sh: ", text.strip()) for text in (output, *pieces))
     if not rest:
         head, cut, tail = output.partition(CUT)
         return first.startswith(head) and first.endswith(tail) if cut else output == first

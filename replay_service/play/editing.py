@@ -27,7 +27,7 @@ async def change(shell: Shell, action: Write | Edit | Splice | Patch) -> None:
         case Edit():
             await shell.write(action.path, _bytes(_edited(await _text(shell, action.path), action)))
         case Splice():
-            lines = re.findall(r"[^\n]*\n|[^\n]+", await _text(shell, action.path))
+            lines = re.findall(r"[^\n]*\n|[^\n]+", (await _text(shell, action.path)).replace("\r\n", "\n"))
             if not 0 <= action.start <= len(lines) + 1:
                 raise FileError(f"{action.path} has no line {action.start}")
             before = [line.removesuffix("\n") + "\n" for line in lines[: action.start]]
@@ -37,11 +37,12 @@ async def change(shell: Shell, action: Write | Edit | Splice | Patch) -> None:
 
 
 def _edited(text: str, action: Edit) -> str:
-    has_returns = action.tolerates != "nothing" and "\r\n" in text
-    text = text.replace("\r\n", "\n") if has_returns else text
+    has_returns, text, held_back = "\r\n" in text, text.replace("\r\n", "\n"), dict[str, str]()
     for old, new, count in action.changes:
         if has_returns:
             old, new = old.replace("\r\n", "\n"), new.replace("\r\n", "\n")
+        if action.takes_newline and old and not new and not old.endswith("\n") and f"{old}\n" in text:
+            old += "\n"
         pieces = text.split(old) if old else [text] if text else ["", ""]
         if len(pieces) == 1 and old.strip() and action.tolerates != "nothing":
             pieces = re.split(_loosely(old), text)
@@ -55,8 +56,12 @@ def _edited(text: str, action: Edit) -> str:
                 pieces = text.split(found[0])
         if len(pieces) == 1 or count not in (None, len(pieces) - 1):
             raise FileError(f"the text to replace occurs {len(pieces) - 1} times in {action.path}")
+        if not action.is_in_turn:  # a lone surrogate, which no decoded file has, holds its place
+            place = chr(0xD800 + len(held_back))
+            held_back[place], new = new, place
         text = new.join(pieces)
-    return text.replace("\n", "\r\n") if has_returns else text
+    text = text.translate(str.maketrans(held_back))
+    return text.replace("\n", "\r\n") if has_returns and action.tolerates != "nothing" else text
 
 
 def _loosely(text: str) -> str:
@@ -82,7 +87,8 @@ async def _patch(shell: Shell, action: Patch) -> None:
         if verb == "Update":
             if lines and lines[0].startswith("*** Move to: "):
                 path = posixpath.join(action.directory, lines.pop(0).partition(": ")[2].strip())
-            files[path] = _patched(text, lines, path)
+            ending = "\r\n" if "\r\n" in text else "\n"
+            files[path] = _patched(text.replace(ending, "\n"), lines, path).replace("\n", ending)
     for path, content in files.items():
         await (shell.remove(path) if content is None else shell.write(path, _bytes(content), makes_folders=True))
 

@@ -56,34 +56,43 @@ class PlayingAgent:
         return (recording for recording in recordings if recording not in self._played)
 
     async def carry_out(self, actions: Sequence[Action]) -> Result | None:
-        results = [result for action in actions if (result := await self._do(action))]
-        return Result(results[-1].code, "".join(r.output for r in results), results[-1].shows) if results else None
+        """The actions of one call. It has the first exit code that is not 0, and ends where a file tool fails."""
+        results = []
+        try:
+            for action in actions:
+                if result := await self._do(action):
+                    results.append(result)
+        except FileError as error:
+            return Result(1, str(error))
+        if not results:
+            return None
+        code = next((result.code for result in results if result.code), results[-1].code)
+        shows = next((result.shows for result in results if result.shows != "status"), results[-1].shows)
+        return Result(code, "".join(result.output for result in results), shows)
 
     async def _do(self, action: Action) -> Result | None:
         shell = self._shell
-        try:
-            match action:
-                case Run():
-                    return await shell.run(action)
-                case Start():
-                    return await shell.start(action)
-                case Feed():
-                    return await shell.feed(action)
-                case Type():
-                    return await shell.type(action)
-                case Search():
-                    return await shell.search(action)
-                case Read():
-                    return Result(0, await editing.read(shell, action), "file")
-                case Delegate():
-                    if recording := next(iter(self._new(action.recordings)), None):
-                        await self._play(recording)
-                    return None
-                case _:
-                    await editing.change(shell, action)
-                    return Result(0)
-        except FileError as error:
-            return Result(1, str(error))
+        match action:
+            case Run():
+                result = await shell.run(action)
+                return result if action.reports else None
+            case Start():
+                return await shell.start(action)
+            case Feed():
+                return await shell.feed(action)
+            case Type():
+                return await shell.type(action)
+            case Search():
+                return await shell.search(action)
+            case Read():
+                return Result(0, await editing.read(shell, action), "file")
+            case Delegate():
+                if recording := next(iter(self._new(action.recordings)), None):
+                    await self._play(recording)
+                return None
+            case _:
+                await editing.change(shell, action)
+                return Result(0)
 
     async def _ask(self, question: dict[str, Any]) -> dict[str, Any] | None:
         """None if the service ends the run. It asks again after a fault, as an agent would."""

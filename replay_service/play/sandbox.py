@@ -1,49 +1,55 @@
-"""A sandbox is whatever runs a shell script. This one is a command that gives a shell on its standard input."""
+"""A sandbox that is a command which gives a shell on its standard input."""
 
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from secrets import token_hex
 
 from replay_service.errors import UserError
-
-Sandbox = Callable[[str], Awaitable[str]]  # runs a script, and gives what it printed
+from replay_service.play.shell import Shell
 
 _MOST_BYTES = 128 << 20  # that one script may print
-_LEAVING_SECONDS = 5
+_LEAVING_SECONDS = 20
 
 
 @asynccontextmanager
-async def piped(command: str, environment: Mapping[str, str]) -> AsyncIterator[Sandbox]:
+async def piped_shell(command: str, environment: Mapping[str, str]) -> AsyncIterator[Shell]:
     """It gets a session of its own, so that no recorded command reaches the user's terminal."""
-    pipe = asyncio.subprocess.PIPE
+    pipe, mark = asyncio.subprocess.PIPE, token_hex(16)
     process = await asyncio.create_subprocess_shell(
         command, stdin=pipe, stdout=pipe, env=environment, limit=_MOST_BYTES, start_new_session=True
     )
     stdin, stdout = process.stdin, process.stdout
     assert stdin is not None
     assert stdout is not None
+    marking = f'echo {mark[:16]}""{mark[16:]}'  # in halves, in case the sandbox echoes its input
 
-    async def run(script: str) -> str:
-        mark = token_hex(16)
-        try:
-            stdin.write(f"{{ {script}\n}} </dev/null; echo {mark[:16]}''{mark[16:]}\n".encode(errors="replace"))
+    async def send(text: str) -> str:
+        with suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError, ConnectionError):
+            stdin.write(f"{text}\n".encode(errors="replace"))
             await stdin.drain()
-            return (await stdout.readuntil(f"{mark}\n".encode()))[: -len(mark) - 1].decode(errors="replace")
-        except (asyncio.IncompleteReadError, asyncio.LimitOverrunError, ConnectionError):
-            raise UserError("the sandbox has ended: --sandbox must give a shell on its standard input") from None
+            output = await stdout.readuntil(mark.encode())
+            if await stdout.readline() == b"\n":
+                return output[: -len(mark)].decode(errors="replace")
+        raise UserError("the sandbox has ended: --sandbox must give a shell on its standard input")
 
+    shell = Shell(lambda script: send(f"{{ {script}\n}} </dev/null; {marking}"))
     try:
-        # `leave` is set by the first script. It also runs if the player is killed, since the input then ends.
-        await run("trap 'eval \"$leave\"' EXIT; trap exit HUP TERM PIPE")
-        yield run
+        # Scripts reach a second shell through `cat`, which sees the input end even while a command runs. So the
+        # sandbox is cleaned up also if the player is killed, or no signal can reach it, as over ssh.
+        await send(
+            f"trap : HUP TERM PIPE; {{ echo '{marking}'; cat; {shell.killing_all}; }} | "
+            f'{{ "$(command -v bash || echo sh)"; {marking} ended 2>/dev/null; }}; {shell.cleaning_up}; exit'
+        )
+        await shell.open()
+        yield shell
     finally:
         stdin.close()
-        for ending in (signal.SIGTERM, signal.SIGKILL):
+        for ending, seconds in (signal.SIGTERM, _LEAVING_SECONDS), (signal.SIGKILL, 1):
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _LEAVING_SECONDS if ending == signal.SIGKILL else 1)
+                await asyncio.wait_for(process.wait(), seconds)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, ending)
         await process.wait()

@@ -6,13 +6,15 @@ All state is in one folder there, so each script may get a new shell. A *job* is
 import asyncio
 import re
 import time
+from collections.abc import Awaitable, Callable
 from itertools import count
 from secrets import token_hex
 from shlex import quote
 
 from replay_service.actions import CUT, LONGEST_SECONDS, Feed, Result, Run, Search, Start, Type
 from replay_service.errors import UserError
-from replay_service.play.sandbox import Sandbox
+
+Sandbox = Callable[[str], Awaitable[str]]  # runs a script, and gives what it printed
 
 _KEPT_BYTES = 100_000  # of each end of a long output
 _MOST_BLOCKS = 131_072  # of 512 bytes, that a job may print
@@ -21,6 +23,12 @@ _CHUNK_BYTES = 16_000  # a script may become one argument of a program
 _ANSWER_SECONDS = 300  # that a sandbox may take beyond a command's own limit
 _TERMINAL = "\0terminal"
 _KEYS = {"C-c": "\x03", "C-d": "\x04", "Enter": "\n", "C-m": "\n", "Escape": "\x1b", "Tab": "\t", "Space": " "}
+# Prints a shell's variables, but for those that bash sets itself, and its functions.
+_STATE = (
+    "shopt -p extglob; shopt -s extglob && typeset -p $(compgen -v -X "
+    "'@(BASH*|EPOCH*|*RANDOM|SECONDS|LINENO|FUNCNAME|GROUPS|DIRSTACK|PIPESTATUS|HISTCMD|SHLVL|PWD|_)') || export -p; "
+    "typeset -f"
+)
 # Twice a second, it ends the foreground job if its time is up, and any job that has printed too much.
 _WATCHDOG = """
 while [ -d "$1" ]; do
@@ -41,17 +49,27 @@ class FileError(Exception):
 class Shell:
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox, self._numbers = sandbox, count()
-        self._folder, self._shell, self._is_bash = "", "sh", False
+        self._name, self._shell, self._is_bash = f"replay-player-{token_hex(8)}", "sh", False
+        self._folder = f'"${{TMPDIR:-/tmp}}"/.{self._name}'  # hidden, so that `rm -rf /tmp/*` spares it
         self._jobs: dict[str, str] = {}  # by handle, how the names of their files start
+
+    @property
+    def killing_all(self) -> str:
+        """A script that ends every job. On Linux it also finds, by a variable, what has left its process group."""
+        marked = f"$(grep -ls REPLAY_PLAYER={self._name} /proc/[0-9]*/environ | cut -d/ -f3)"
+        groups = f'for p in {self._folder}/*.pid; do read -r g <"$p" && kill -s KILL -- "-$g"; done'
+        return f"{{ {groups}; kill -s KILL {marked}; }} >/dev/null 2>&1"
+
+    @property
+    def cleaning_up(self) -> str:
+        return f"{self.killing_all}; rm -rf {self._folder}"
 
     async def open(self) -> None:
         found = await self._script(
-            f'f=${{TMPDIR:-/tmp}}/replay-player-{token_hex(8)}; mkdir -m 700 "$f" && : >"$f/variables" && '
-            'pwd >"$f/directory" && echo && echo "$f:${BASH_VERSION:+yes}:$(command -v bash)"\n'
-            """leave='for p in "$f"/*.pid; do read -r g <"$p" && kill -s KILL -- "-$g"; done 2>/dev/null\n"""
-            """rm -rf "$f"'"""
+            f'f={self._folder}; mkdir -m 700 "$f" && : >"$f/variables" && '
+            'pwd >"$f/directory" && echo && echo "$f:${BASH_VERSION:+yes}:$(command -v bash)"'
         )
-        if not (facts := re.search(r"^(.*/replay-player-\w+):(yes)?:(.*)$", found, re.MULTILINE)):
+        if not (facts := re.search(rf"^(.*{self._name}):(yes)?:(.*)$", found, re.MULTILINE)):
             raise UserError("the sandbox has no writable /tmp: give it one, or set TMPDIR there")
         self._folder, self._is_bash, self._shell = quote(facts[1]), bool(facts[2]), "bash" if facts[3] else "sh"
         watchdog = f"sh -c {quote(_WATCHDOG)} sh {self._folder} {_MOST_BLOCKS} >/dev/null 2>&1"
@@ -88,8 +106,9 @@ class Shell:
         holder = self._launching(f"sleep {int(LONGEST_SECONDS) * 48} 1<>{job}.in 2>/dev/null", f"{job}.in", ":")
         command = f"{self._program(action.command, action.directory, 'nothing')} >>{job}.out 2>&1 <{job}.in"
         launch = self._launching(command, job, f"wait $!; echo $? >{job}.code")
+        waiter = self._launching(f"{self._shell} -c {quote(launch)} >/dev/null 2>&1", f"{job}.waiter", ":")
         await self._script(
-            f"mkfifo {job}.in; : >{job}.out; {holder}\n({launch}) >/dev/null 2>&1 &\n"
+            f"mkfifo {job}.in; : >{job}.out; {holder}\n{waiter}\n"
             f"until [ -s {job}.pid ] || [ ! -p {job}.in ]; do sleep 0.01 || sleep 1; done"
         )
         result = await self.feed(Feed(action.handle, seconds=action.seconds))
@@ -121,6 +140,7 @@ class Shell:
         if _TERMINAL not in self._jobs:
             options = "--norc --noediting" if self._shell == "bash" else ""
             await self.start(Start(_TERMINAL, f"PS1= PS2= HISTFILE= exec {self._shell} {options} -i"))
+            await self.feed(Feed(_TERMINAL, f". {self._folder}/variables 2>/dev/null; PS1= PS2= PROMPT_COMMAND=\n"))
         result = await self.feed(Feed(_TERMINAL, _KEYS.get(action.keys, action.keys), action.seconds))
         if result.code is not None:
             del self._jobs[_TERMINAL]
@@ -177,17 +197,19 @@ class Shell:
         lines = [self._entering, f". {self._folder}/variables 2>/dev/null"]
         lines += [f"cd {_path(directory)} || exit"] if directory else []
         saving = f"pwd >{self._folder}/directory"
-        if keeps == "variables":
-            saving += f"; {{ export -p; typeset -f; }} >{self._folder}/variables 2>/dev/null"
-        lines += [f"trap {quote(saving)} EXIT"] if keeps != "nothing" else []
+        if keeps == "directory":
+            lines.append(f"trap {quote(f'{{ [ $? != 0 ] || {saving}; }} 2>/dev/null')} EXIT")
+        elif keeps == "all":
+            state = f"{{ set +e; {saving}; {{ {_STATE}; }} >{self._folder}/variables; }} 2>/dev/null"
+            lines.append(f"trap {quote(state)} EXIT")
         return f"{self._shell} -c {_quoted('; '.join([*lines, command]))}"
 
     def _launching(self, command: str, job: str, then: str) -> str:
         """Starts it in a process group of its own. Without a terminal, only bash can make one itself."""
-        rest = f"echo $! >{job}.pid; {then}"
+        marking, rest = f"REPLAY_PLAYER={self._name}", f"echo $! >{job}.pid; {then}"
         if self._shell != "bash":
-            return f"($(command -v setsid) {command} & {rest}) 2>/dev/null"
-        script = f"set -m; {command} & set +m; {rest}"
+            return f"({marking} $(command -v setsid) {command} & {rest}) 2>/dev/null"
+        script = f"set -m; {marking} {command} & set +m; {rest}"
         return f"({script}) 2>/dev/null" if self._is_bash else f"bash -c {quote(script)} 2>/dev/null"
 
     async def _script(self, script: str, seconds: float = 0) -> str:

@@ -8,8 +8,7 @@ import shutil
 import pytest
 
 from replay_service.play.player import PlayingAgent
-from replay_service.play.sandbox import piped
-from replay_service.play.shell import Shell
+from replay_service.play.sandbox import piped_shell
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 
@@ -24,8 +23,7 @@ def sandbox_of(folder, place="/repo", shell="bash", *more):
 def in_shell(sandbox, work):
     async def run():
         environment = {"PATH": f"/usr/local/bin:{os.defpath}", "PYTHONDONTWRITEBYTECODE": "1", "LANG": "C.UTF-8"}
-        async with piped(sandbox, environment) as script:
-            await (shell := Shell(script)).open()
+        async with piped_shell(sandbox, environment) as shell:
             return await work(shell)
 
     return asyncio.run(run())

@@ -9,6 +9,7 @@ import pytest
 from bubblewrap import files_of, needs_bubblewrap, play, sandbox_of
 from support import SHARED, catalog_of, needs_captures, result, serving, store, trajectory, turn, user
 
+from replay_service.agents import ANY_AGENT, profile_named
 from replay_service.catalog.load import LoadReport, load
 from replay_service.errors import UserError
 from replay_service.matching.playing import playability
@@ -27,6 +28,12 @@ def run_of(name, *calls, agent="claude-code", **fields):
     return trajectory(user(f"Do {name}."), *steps, turn("Done."), instance_id=name, agent=agent, **fields)
 
 
+def script(code, output):
+    printed = f"Script completed\nWall time 0.1 seconds\nOutput:\n{output}"
+    return Turn((ToolCall("s", "exec", code, freeform=True),)), result("s", printed)
+
+
+PRINTED = '{"chunk_id":"00aaff","wall_time_seconds":0.1,"exit_code":0,"output":"one\\n"}'
 RUNS = [
     run_of("read", call("Read", "1\tone\n2\t", file_path="/repo/f"), call("Bash", "one", command="cat f")),
     run_of(
@@ -49,6 +56,13 @@ RUNS = [
         (turn("```bash\ncat f\n```"), user("<returncode>0</returncode>\n<output>\none\n</output>")),
         agent="mini-swe-agent",
     ),
+    run_of(
+        "leaving",
+        call("Bash", "Shell cwd was reset to /repo", command="cd /usr"),
+        call("Read", "1\tlong", file_path="/home/a/.claude/projects/p/tool-results/1.txt"),
+        call("Bash", "/repo rc", command="echo $PWD $RC"),
+    ),
+    run_of("script", script("text(await tools.exec_command({cmd: 'cat f'}))", PRINTED), agent="codex"),
 ]
 
 
@@ -69,12 +83,12 @@ def played(service, name, folder, place="/repo"):
     def counts():
         return [service.metric(f"replay_{kind}_total") for kind in ("divergences", "drift")]
 
-    before = counts()
-    play(f"{service.url}/instances/{name}/v1", sandbox_of(folder, place), "the-key")
+    before, at_home = counts(), ("--setenv", "HOME", place)
+    play(f"{service.url}/instances/{name}/v1", sandbox_of(folder, place, "bash", *at_home), "the-key")
     return [now > then for then, now in zip(before, counts(), strict=True)]
 
 
-@pytest.mark.parametrize("name", ["read", "text"])
+@pytest.mark.parametrize("name", ["read", "text", "script"])
 def test_a_changed_status_diverges_and_a_changed_output_drifts(service, tmp_path, name):
     assert played(service, name, tmp_path) == [True, True]
     for text, drifts in ("one\n", False), ("one\ntwo\n", True), ("", True):
@@ -84,6 +98,19 @@ def test_a_changed_status_diverges_and_a_changed_output_drifts(service, tmp_path
 
 def test_a_fresh_folder_is_followed(service, tmp_path):
     assert played(service, "fresh", tmp_path) == [False, False]
+
+
+def test_claude_codes_shell_reads_bashrc_and_stays_in_the_project(service, tmp_path):
+    (tmp_path / ".bashrc").write_text("export RC=rc")
+    assert played(service, "leaving", tmp_path) == [False, False]
+
+
+def test_a_command_in_an_unknown_form_is_counted_and_a_quoted_one_is_not_run():
+    unknown = trajectory(user("Go."), turn("<run>ls</run>"), user("<returncode>0</returncode>"), turn("Done."))
+    assert playability(unknown, ANY_AGENT) == (0, ["the reply's text"])
+    quoting = turn("Write <function=bash><parameter=command>rm f</parameter></function>")
+    assert playability(trajectory(user("How?"), quoting), ANY_AGENT) == (0, [])
+    assert playability(trajectory(user("How?"), quoting, user("Thanks."), turn("Yes.")), profile_named("pi")) == (0, [])
 
 
 def test_the_player_needs_the_key_and_a_task(service, tmp_path):

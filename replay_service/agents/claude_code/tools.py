@@ -2,7 +2,7 @@
 
 import re
 
-from replay_service.actions import Action, Feed, Run, Start
+from replay_service.actions import Action, Edit, Feed, Run, Start
 from replay_service.agents.common import playing
 from replay_service.agents.common.playing import Playing, Use
 
@@ -16,7 +16,9 @@ def _bash(use: Use) -> list[Action]:
     if handle := use.in_result(r"\ACommand [^\n]{0,200}?background[^\n]{0,20}?ID: (\w+)"):
         return [Start(handle, use.command, seconds=0 if use.flag("run_in_background") else timeout)]
     is_answering = _ANSWERING.search(_QUOTED.sub("_", use.command).strip())
-    return [Run(use.command, "", "directory", timeout, timeout_code=143, harmless_code=1 if is_answering else 0)]
+    run = Run(use.command, "", "directory", timeout, timeout_code=143, harmless_code=1 if is_answering else 0)
+    project = use.in_result(r"Shell cwd was reset to (/.*)\s*\Z")  # after a command has left it
+    return [run, Run(":", project, "directory", reports=False)] if project else [run]
 
 
 def _poll(use: Use) -> list[Action]:
@@ -27,10 +29,14 @@ def _poll(use: Use) -> list[Action]:
 
 
 def _read(use: Use) -> list[Action]:
-    """It keeps a background command's output, and a long result, in files of its own."""
+    """It keeps a background command's output in a file of its own."""
     if found := re.search(r"/claude-\d+/.*/tasks/(b\w+)\.output\Z", use.path):
         return [Feed(found[1], reports=False)]
-    return [] if re.search(r"/\.claude/projects/.*/tool-results/", use.path) else playing.read(use)
+    return playing.read(use)
+
+
+def _edit(use: Use) -> list[Action]:
+    return [Edit(use.path, playing.changes_in(use), "typography", takes_newline=True)]
 
 
 PLAYING = Playing(
@@ -42,13 +48,15 @@ PLAYING = Playing(
         ),
         "Read": _read,
         "Write": playing.write,
-        **dict.fromkeys(("Edit", "MultiEdit"), playing.edit),
+        **dict.fromkeys(("Edit", "MultiEdit"), _edit),
         **dict.fromkeys(("Glob", "LS"), playing.list_files),
         "Grep": playing.grep,
         **dict.fromkeys(("Agent", "Task"), playing.delegate),
         **playing.without_effect("WebSearch", "WebFetch", "TodoWrite", "ToolSearch", "AskUserQuestion", "Skill"),
         **playing.without_effect("TaskCreate", "TaskUpdate", "TaskGet", "TaskList", "EnterPlanMode", "ExitPlanMode"),
     },
+    start_up=playing.reading_start_files("-c"),
+    own_files=(r"/\.claude/projects/.*/tool-results/",),
     refusals=(
         r"The user doesn't want to|Permission (?:to use|for this)|Claude requested permissions|\[Request interrupted",
         r"This (?:Bash )?command (?:requires|contains)|.{0,300} was blocked\. For security|Wasted call|File unchanged",

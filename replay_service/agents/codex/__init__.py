@@ -14,12 +14,17 @@ _LEADING_CODE = re.compile(
     rf"(?:(?:Chunk ID|Wall time): .*\n){{0,2}}(?:Process exited with code |(?:Output:\n)?Exit code: ){EXIT_CODE}"
 )
 _CLOSING_CODE = re.compile(rf'"metadata":\s*\{{"exit_code":\s*{EXIT_CODE}[^\n]*\s*\Z')
+_PRINTED_CODE = re.compile(rf'\{{"chunk_id":"\w+","wall_time_seconds":[\d.e-]+,"exit_code":{EXIT_CODE}')
 
 
 def _status(result: Message, tool: str) -> ToolStatus | None:
     if found := _LEADING_CODE.match(result.text) or _CLOSING_CODE.search(result.text[-ENDING_CHARACTERS:]):
         return ToolStatus.of_exit(found[1])
-    return FAILED if result.text.startswith("apply_patch verification failed") else None
+    if result.text.startswith(("apply_patch verification failed", "Script failed\n")):
+        return FAILED
+    # Of the commands whose results a script has printed, the first that failed.
+    codes = _PRINTED_CODE.findall(result.text) if result.text.startswith("Script completed\n") else []
+    return ToolStatus.of_exit(next(filter(int, codes), 0)) if codes else None
 
 
 def _without_agents_file(text: str) -> str:

@@ -69,7 +69,9 @@ Tool = Callable[[Use], Sequence[Action] | None]
 @dataclass(frozen=True, kw_only=True)
 class Playing:
     tools: Mapping[str, Tool] = field(default_factory=dict)
-    uses_in: Callable[[str], Sequence[Use]] = lambda text: functions_in(text)  # a reply that has no tool calls
+    uses_in: Callable[[str], Sequence[Use]] = lambda text: ()  # a reply that has no tool calls
+    start_up: Sequence[Action] = ()  # before the first turn
+    own_files: tuple[str, ...] = ()  # patterns for the paths at which the agent itself keeps output
     # Patterns for a recorded result:
     refusals: tuple[str, ...] = ()  # how it starts if the call was never carried out
     failures: tuple[str, ...] = ()  # how it starts if a file tool failed, where no status says so
@@ -82,9 +84,13 @@ class Playing:
             return ()
         tool = self.tools.get(use.name) or USUAL_TOOLS.get(use.name)
         try:
-            return tool(use) if tool else None
-        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+            actions = tool(use) if tool else None
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
             return None
+        return actions and [action for action in actions if not self._looks_at_own_file(action)]
+
+    def _looks_at_own_file(self, action: Action) -> bool:
+        return isinstance(action, Read | Search) and any(re.search(path, action.path) for path in self.own_files)
 
     def pieces_in(self, result: str) -> list[str]:
         """The output that a result shows. There is a cut between each two pieces."""
@@ -100,6 +106,12 @@ def functions_in(text: str) -> list[Use]:
         Use(name, {key: value.removeprefix("\n").removesuffix("\n") for key, value in _PARAMETER.findall(body)})
         for name, body in _FUNCTION.findall(text)[:1]
     ]
+
+
+def reading_start_files(options: str) -> list[Action]:
+    """Later commands get the variables and functions of a bash that is started so, and has read `~/.bashrc`."""
+    script = "[[ $- = *i* ]] || . ~/.bashrc; { export -p; shopt -p extglob; typeset -f; } >&3"
+    return [Run(f"""eval "$(bash {options} '{script}' 3>&1 >/dev/null 2>&1)\"""", keeps="all", timeout=60)]
 
 
 def without_effect(*names: str) -> dict[str, Tool]:
@@ -171,7 +183,7 @@ def editor(use: Use) -> list[Action] | None:
 
 EDITOR_REFUSALS = (
     r"(?s).{0,80}Invalid `path` parameter.{0,500}should be an absolute path",
-    r"(?s).{0,80}Parameter `\w+` is required",
+    r"(?s).{0,80}(?:Parameter `\w+` is required|Invalid `view_range`)",
 )
 EDITOR_FAILURES = (
     r"(?:OBSERVATION:\s*|EXECUTION RESULT of \[\w+\]:\s*|\[An error occurred during execution\.\]\s*)?"

@@ -27,16 +27,21 @@ PLAYING = Playing(
         **dict.fromkeys(("task", "agent", "invoke_agent", "codebase_investigator"), playing.delegate),
         **playing.without_effect("google_web_search", "write_todos", "save_memory", "update_topic", "exit_plan_mode"),
     },
+    own_files=(r"/\.(?:gemini|qwen)/tmp/",),
     refusals=(
         r'(?:\{"error": ?")?(?:\[Operation Cancelled\]|Tool execution.* denied|params(?: must|/)|Tool ".*" not found)',
     ),
     failures=(r'\{"error":|Error|File not found|Could not |Failed to edit',),
     wrapping=(
+        r"\AOutput too large\. Showing .*\n|\ATool output was too large[\s\S]*?Truncated part of the output:\n",
         r"\A<untrusted_context>\n|\n</untrusted_context>\s*\Z",
         r"\A(?:Command: [\s\S]*?\nDirectory: .*\n)?Output: (?:\(empty\))?(?=[\s\S]*\nProcess Group PGID: )",
         r"(?:\nError: \(none\))?(?:\n(?:Exit Code|Signal|Background PIDs): .*)*\nProcess Group PGID: .*\s*\Z",
         r"\A\s*IMPORTANT: The file content has been truncated[\s\S]*?--- FILE CONTENT \(truncated\) ---\n",
         r"\AShowing lines \d+-\d+ of .*\n\n---\n\n",
     ),
-    cuts=(r"\.\.\. \[(?:CONTENT TRUNCATED|truncated)\](?: \.\.\.)?",),
+    cuts=(
+        r"(?:\.\.\.)?\n\n---\n\.\.\. \[CONTENT TRUNCATED\] \.\.\.\n---\n\n(?:\.\.\.)?",
+        r"\.\.\. \[(?:CONTENT TRUNCATED|truncated|[\d,]+ characters omitted)\](?: \.\.\.)?",
+    ),
 )

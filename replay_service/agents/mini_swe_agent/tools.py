@@ -1,6 +1,7 @@
 """mini-swe-agent's one tool, which is a call or a fenced block. Each command gets a new shell."""
 
 import re
+import shlex
 from contextlib import suppress
 
 from replay_service import jsontext
@@ -21,12 +22,13 @@ def _uses_in(text: str) -> list[Use]:
 
 
 def _bash(use: Use) -> list[Action]:
-    """Its limit is a setting, which only a result that ran into it tells."""
+    """Its time limit and its shell are settings, which only a result that ran into them tells."""
     limit = (
         use.in_result(r"timed out after (\d+)(?:\.\d+)? seconds") if re.search(r"returncode\W+-1", use.result) else None
     )
     limit = limit or ("60" if use.result.startswith("The last command <command>") else None)
-    return [Run(use.command, timeout=min(float(limit or LONGEST_SECONDS), LONGEST_SECONDS), timeout_code=-1)]
+    command = f"exec /bin/sh -c {shlex.quote(use.command)}" if use.in_result(r"(/bin/sh: \d+: )") else use.command
+    return [Run(command, timeout=min(float(limit or LONGEST_SECONDS), LONGEST_SECONDS), timeout_code=-1)]
 
 
 def _decode(result: str) -> str:

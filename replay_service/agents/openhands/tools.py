@@ -16,11 +16,13 @@ def _terminal(use: Use) -> list[Action]:
         return [Feed(_FOREGROUND, _KEYS.get(use.command, use.command + "\n"), seconds, reports=not waited)]
     if waited:
         return [Start(_FOREGROUND, use.command, seconds=seconds)]
-    return [Run(use.command, keeps="variables", timeout=use.seconds("timeout"), timeout_code=-1)]
+    return [Run(use.command, keeps="all", timeout=use.seconds("timeout"), timeout_code=-1)]
 
 
 PLAYING = Playing(
     tools={**dict.fromkeys(("execute_bash", "terminal"), _terminal), **playing.without_effect("task_tracker")},
+    uses_in=playing.functions_in,
+    start_up=playing.reading_start_files("-ic"),
     refusals=(
         *playing.EDITOR_REFUSALS,
         r"[\s\S]*\[Your command .* is NOT executed|(?:ERROR: )?Cannot execute multiple commands|Error validating ",
@@ -29,7 +31,11 @@ PLAYING = Playing(
     wrapping=(
         r"\AEXECUTION RESULT of \[\w+\]:\n",
         *playing.EDITOR_WRAPPING,
-        r"(?:\n?\[(?:The command completed|Current working |Python interpreter:|Command finished) .*\])+\s*\Z",
+        r"\x1b\[\?2004[hl]",  # its terminal's own codes
+        r"(?:\n?\[(?:The command completed|Current working|Python interpreter:|Command finished) .*\])+\s*\Z",
     ),
-    cuts=(*playing.EDITOR_CUTS, r"\[\.\.\. Observation truncated due to length \.\.\.\]"),
+    cuts=(
+        *playing.EDITOR_CUTS,
+        r"\[\.\.\. Observation truncated due to length \.\.\.\]|\A\[Previous command outputs are truncated.*",
+    ),
 )
