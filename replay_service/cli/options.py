@@ -12,7 +12,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def with_options(
-    command: str, required: tuple[str, ...] = (), also: tuple[str, ...] = ()
+    command: str, required: tuple[str, ...] = (), also: tuple[str, ...] = (), **defaults: Any
 ) -> Callable[[Command], Command]:
     """The decorated function receives them as `**options`, and `also` those of these names."""
 
@@ -20,6 +20,7 @@ def with_options(
         own = [p for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
         taken = [*options_of(command), *(OPTIONS[name] for name in also)]
         parameters = [*own, *(_parameter(declared, declared.name in required) for declared in taken)]
+        parameters = [p.replace(default=defaults.get(p.name, p.default)) for p in parameters]
         function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return function

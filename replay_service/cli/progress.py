@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from replay_service.cli.printing import console, counted, printable
 from replay_service.experiments.calls import is_divergence, is_miss
+from replay_service.experiments.report.findings import reward_change
 from replay_service.experiments.sweep_folder import Planned, Trial
 
 
@@ -36,9 +37,7 @@ class SweepProgress:
         misses, divergences = sum(map(is_miss, trial.calls)), sum(map(is_divergence, trial.calls))
         details = [
             trial.error,
-            trial.reward is not None
-            and planned.recorded_reward not in (None, trial.reward)
-            and f"reward {trial.reward:g} where {planned.recorded_reward:g} was recorded",
+            reward_change(planned.recorded_reward, trial.reward, planned.recorded_rewards, trial.rewards),
             trial.exit_code and f"exit {trial.exit_code}",
             trial.verify_exit_code and f"verifier exit {trial.verify_exit_code}",
             misses and counted(misses, "miss", "misses"),

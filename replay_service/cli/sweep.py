@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _COMMAND = "replay_service.command"
 _INTERRUPTED = 130
 _HARBOR = "harbor"  # its profile, and its program
-_PACE = ("timing", "time_to_first_token", "inter_token_time", "engine")
+_OTHER_PACES = ("time_to_first_token", "inter_token_time", "engine")
 _UPSTREAM = ("upstream", "upstream_api_key", "upstream_proxy")
 _TAKEN_BY_RESUME = ("resume", "redact", "pass_env", *_UPSTREAM)  # and what its file names as unsaved
 
@@ -48,7 +48,7 @@ def _own(name: str, metavar: str | None, description: str, *aliases: str, **sett
     return typer.Option(name, *aliases, metavar=metavar, help=description, **settings)
 
 
-@with_options("sweep")
+@with_options("sweep", timing="recorded")  # the timeouts that a sweep keeps were set for that pace
 def sweep(
     context: typer.Context,
     paths: Annotated[
@@ -159,8 +159,8 @@ def sweep(
             _check_harbor(job)
             job, command = True, [_HARBOR, *command]
         _check(job, verify, timeout, reachable_host)
-        if not any(map(partial(_is_given, context), _PACE)):  # the timeouts that it keeps were set for that pace
-            options["timing"] = "recorded"
+        if not _is_given(context, "timing") and any(_is_given(context, name) for name in _OTHER_PACES):
+            options["timing"] = "fixed"
         options["on_end"] = options["on_end"] or "stop"
         options["fresh"] = list(dict.fromkeys(["agent", "uuids", "tmp", *(options["fresh"] or ())]))
         options["on_repeat"] = options["on_repeat"] or ("next" if job else None)

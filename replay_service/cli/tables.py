@@ -9,7 +9,8 @@ from replay_service.cli.printing import printable
 if TYPE_CHECKING:
     from replay_service.experiments.calls import TrialIncident
     from replay_service.experiments.compare.comparison import SideBySide
-    from replay_service.experiments.report.figures import Report, TrialReport
+    from replay_service.experiments.report.figures import Report
+    from replay_service.experiments.report.rows import TrialReport
 
 _MOST_LISTED = 10
 _LONGEST_QUOTE = 200
@@ -151,6 +152,8 @@ def _evidence(
         yield f"  {label + ':':9} {text}"
     for change in changes:
         yield f"  command:  {_cut(change.command or '')} (turn {change.turn - 1})"
+        if change.error_line and change.error_line not in dict(facts).values():
+            yield f"  error:    {change.error_line}"
         outputs = change.recorded or "", change.observed or ""
         start = max(0, len(os.path.commonprefix(outputs)) - _QUOTED_BEFORE)  # noqa: RUF071
         statuses = change.recorded_status, change.observed_status

@@ -101,6 +101,9 @@ class Trace:
     calls: list[JournalCall] = field(default_factory=list)
     unsure: set[int] = field(default_factory=set)  # calls that may follow another run's reply, by index
 
+    def lifetime(self) -> tuple[float, float] | None:
+        return (self.calls[0].started, max(call.ended for call in self.calls)) if self.calls else None
+
     def model_seconds(self) -> float:
         """Calls that overlap count once."""
         return sum(end - start for start, end in merged((call.started, call.ended) for call in self.calls))

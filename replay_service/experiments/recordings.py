@@ -1,13 +1,12 @@
 """The recordings that a sweep plays, and that `rescore` hands to scorers."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from replay_service import jsontext
-from replay_service.agents.common.harness import Phase
 from replay_service.catalog.folders import find_files
 from replay_service.catalog.records import Recording
 from replay_service.catalog.store import Catalog
@@ -48,14 +47,6 @@ def model_seconds(trajectory: Trajectory) -> float | None:
     """None unless the log has the time of every call."""
     durations = [turn.timing.duration if turn.timing else None for turn in trajectory.turns]
     return None if None in durations else sum(filter(None, durations))
-
-
-def phase_seconds(phases: Mapping[Phase, tuple[float, float]], model: float | None) -> dict[Phase, float]:
-    """What the sandbox took. The agent's phase is without the model's time, and is left out if that is unknown."""
-    seconds = {phase: end - start for phase, (start, end) in phases.items()}
-    if (agent := seconds.pop("agent", None)) is not None and model is not None:
-        seconds["agent"] = max(0.0, agent - model)
-    return seconds
 
 
 def files_sha256(settings: Settings) -> dict[str, str]:

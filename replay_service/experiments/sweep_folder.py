@@ -4,7 +4,7 @@ import fcntl
 import ipaddress
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, Self, TypeVar
@@ -15,6 +15,7 @@ from msgspec import Struct, field
 from replay_service import jsontext
 from replay_service.agents.common.harness import Phase
 from replay_service.errors import UserError
+from replay_service.experiments.calls import Trace
 from replay_service.files.documents import Document
 from replay_service.files.journal import JournalCall
 from replay_service.process.environment import PRIVATE_OPTIONS
@@ -165,6 +166,19 @@ class Trial(Document, kw_only=True):
     verifier_output: str | None = None  # the end of it
     recorded_verifier_output: str | None = None
 
+    @property
+    def trace(self) -> Trace:
+        """The calls that are known to be its own."""
+        return Trace([] if self.calls_shared else self.calls)
+
+    @property
+    def lifetime(self) -> tuple[float, float] | None:
+        return self.trace.lifetime() if self.started is None or self.ended is None else (self.started, self.ended)
+
+    @property
+    def own_seconds(self) -> dict[Phase, float]:
+        return phase_seconds(self.phases, None if self.calls_shared else self.trace.model_seconds())
+
 
 class Job(Document):
     """One run of a harness."""
@@ -272,6 +286,14 @@ class SweepFolder:
                     raise UserError(f"processes of an earlier sweep in {self.path} have not ended")
                 time.sleep(0.05)
             yield children.fileno()
+
+
+def phase_seconds(phases: Mapping[Phase, tuple[float, float]], model: float | None) -> dict[Phase, float]:
+    """What the sandbox took. The agent's phase is without the model's time, and is left out if that is unknown."""
+    seconds = {phase: end - start for phase, (start, end) in phases.items()}
+    if (agent := seconds.pop("agent", None)) is not None and model is not None:
+        seconds["agent"] = max(0.0, agent - model)
+    return seconds
 
 
 def owns(sweep: Sweep, run: str | None) -> bool:

@@ -89,6 +89,13 @@ def test_trials_that_load_breaks_are_no_throughput(tmp_path, broken, expected):
     assert capacity(tmp_path) == expected
 
 
+def test_a_cpu_that_other_programs_fill_is_not_blamed(tmp_path):
+    for path in fleet(tmp_path, serial="start").glob("levels/*/host-*.json"):
+        HostSamples([replace(sample, cpu=1.0) for sample in HostSamples.read(path).samples]).save(path)
+    assert capacity(tmp_path) == ("knee", 4, "start", None)
+    assert "Other programs kept this host's CPU full" in cli("report", tmp_path)[1]
+
+
 def test_compare_finds_a_slower_phase_and_takes_noise_for_none(tmp_path):
     a, again = (fleet(tmp_path / str(seed), levels=[4], seed=seed) for seed in (1, 2))
     assert cli("compare", a, again, "--fail-on=slower,changed")[0] == 0

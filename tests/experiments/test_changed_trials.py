@@ -52,10 +52,11 @@ def report(path):
     return json.loads(cli("report", path, "--json")[1])
 
 
-def screen(text, finished=True, command="make"):
+def screen(text, finished=True, command="make", then=""):
     """As an agent that reads a terminal gets it, with no status."""
     start, prompt = f"New Terminal Output:\n\nroot@box:/app# {command}\n", "root@box:/app# \n\n"
-    return JournalResult(None, None, None, False, command, start + prompt, f"{start}{text}\n{prompt * finished}", True)
+    outputs = f"{start}{then}\n{prompt}", f"{start}{text}\n{prompt * finished}"
+    return JournalResult(None, None, None, False, command, *outputs, True)
 
 
 LOCALE = "warning: setlocale: cannot change locale: No such file or directory"
@@ -65,6 +66,7 @@ CAUSES = [
     ("disk", trial(printed("cp: No space left on device"), printed("cat: x: No such file or directory"))),
     ("disk", trial(printed(LOCALE), printed("head: write error: No space left on device"))),
     ("killed", trial(printed("", status="exit 137"))),
+    ("killed", trial(SAME, exit_code=137)),
     ("network", trial(printed("curl: (28) Failed to connect: Connection timed out"))),
     ("timeout", trial(printed("Command timed out after 30 s"))),
     ("timeout", trial(SAME, timed_out=True, exception="AgentTimeoutError", **NO_FILE)),
@@ -78,6 +80,15 @@ CAUSES = [
     ("killed", trial(screen("", finished=False), screen("MemoryError"))),
     ("changed_output", trial(printed("4 passed"), **NO_FILE)),
     ("changed_output", trial(printed("pid 7: No such file\nb", recorded="pid 5: No such file\na"))),
+    ("missing_file", trial(screen("cat: killed.txt: No such file or directory"))),
+    ("command_failed", trial(screen("ImportError: cannot import name 'ConnectionError'"))),
+    ("command_failed", trial(screen("  with raises(TimeoutError):\nFAILED test_oom_killed - assert 1 == 2"))),
+    ("limit", trial(printed('{\n  "output": "sh: can\\u0027t fork\\n"\n}', status="exit 2"))),
+    ("permission", trial(screen("mirror: Connection refused\nfetched", then="fetched"), screen("Permission denied"))),
+    ("unknown", trial(screen("mirror: Connection refused\nfetched", then="fetched"), screen("x: No such file"))),
+    ("unknown", trial(screen("", finished=False), screen("built"))),
+    ("slow", trial(screen("", finished=False), screen("^C"))),
+    ("unknown", trial(printed("kernel 6.1, 900M free", recorded="kernel 5.15.2, 1.2G free"))),
     ("miss", trial(SAME, timed_out=True, last_call={"outcome": "miss", "reason": "exhausted"})),
     ("live_model", trial(SAME, last_call={"outcome": "forwarded", "action": "forward"})),
     ("verifier", trial(SAME, reward=None, error="VerifierTimeoutError", failed_phase="verify")),
@@ -95,6 +106,15 @@ def test_each_changed_trial_gets_the_cause_that_its_evidence_shows(tmp_path):
     assert (later["first_change"]["observed"], later["cause_change"]["turn"]) == ("b", 2)
     assert later["evidence"] == "FileNotFoundError: 'a'"
     assert [step["error_line"][:4] for step in twice["failed_steps"]] == ["cp: ", "cat:"]
+
+
+def test_what_also_changed_in_a_passing_trial_is_no_cause(tmp_path):
+    noise, host = printed("telemetry: Connection refused", command="setup"), printed("arm", command="arch")
+    found = report(
+        swept(tmp_path, {1: [trial(noise, host, reward=1.0), trial(noise, host), trial(noise, printed("b"))]})
+    )
+    assert [row["cause"] for row in found["trials"]] == [None, "unknown", "changed_output"]
+    assert found["trials"][2]["cause_change"]["command"] == "make"
 
 
 def test_a_trial_with_no_recorded_reward_has_not_failed_as_recorded(tmp_path):

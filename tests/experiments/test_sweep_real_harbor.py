@@ -58,10 +58,10 @@ def test_a_deleted_file_is_named_as_the_cause(place):
 
 
 def test_each_kind_of_breakage_gets_its_cause(place):
-    faults = "broken=sum=hang+north=readonly+south=nostart"
-    _, report = place.sweep("kinds", "--concurrency-sweep=6", "--exclude-task=table", "--", "--ek", faults)
+    faults = "broken=sum=hang+north=readonly+south=nostart+table=noreward"
+    _, report = place.sweep("kinds", "--concurrency-sweep=8", "--", "--ek", faults)
     causes = {(trial["instance"], trial["cause"]) for trial in report["trials"] if trial["changed"]}
-    assert causes == {("north", "disk"), ("south", "sandbox_start"), ("sum", "slow")}
+    assert causes == {("north", "disk"), ("south", "sandbox_start"), ("sum", "slow"), ("table", "verifier")}
     assert report["pace"] == "as recorded"
     assert all(times["p50_seconds"] > 0 for times in report["levels"][0]["phases"].values())
 

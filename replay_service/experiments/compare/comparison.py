@@ -14,7 +14,7 @@ from replay_service.errors import UserError
 from replay_service.experiments.calls import TrialIncident, is_miss
 from replay_service.experiments.compare.sides import ComparedRun, Side, Wait, side_of
 from replay_service.experiments.report.capacity import PHASES
-from replay_service.experiments.report.causes import Cause, changed_rewards, explain, is_same_reward, steps_in
+from replay_service.experiments.report.causes import Cause, changed_rewards, explain, failed_steps, is_same_reward
 from replay_service.experiments.statistics import percentile, time_change, wilson_interval
 from replay_service.experiments.sweep_folder import Planned, Trial, without_keys
 from replay_service.files.documents import Document
@@ -193,10 +193,9 @@ def _difference(key: _Key, pair: _Pair) -> VerdictDifference | None:
     run, other = pick(runs, key=lambda run: _standing([run])), pick_other(others, key=lambda run: _standing([run]))
     if run.swept:
         trial, planned = _against(*run.swept, other.swept[0]) if other.swept else run.swept
-        steps = list(steps_in([] if trial.calls_shared else trial.calls))
         found.cause, found.evidence, found.change = explain(trial, planned)
         found.side, found.directory = "a" if is_a else "b", run.directory
-        found.failed_steps = [step.change for step in steps if step.cause != "changed_output"]
+        found.failed_steps = failed_steps(trial)
     return found
 
 

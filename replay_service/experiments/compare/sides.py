@@ -12,11 +12,11 @@ from replay_service.agents.common.commands import command_of
 from replay_service.agents.common.harness import Phase
 from replay_service.catalog.load import LoadReport
 from replay_service.catalog.store import Catalog
-from replay_service.experiments.calls import Trace, command_line, is_divergence, is_miss
-from replay_service.experiments.recordings import Recordings, model_seconds, phase_seconds
+from replay_service.experiments.calls import command_line, is_divergence, is_miss
+from replay_service.experiments.recordings import Recordings, model_seconds
 from replay_service.experiments.report.figures import pace_of
 from replay_service.experiments.sweep.results import recorded_result
-from replay_service.experiments.sweep_folder import PASSING_REWARD, Planned, Sweep, SweepFolder, Trial
+from replay_service.experiments.sweep_folder import PASSING_REWARD, Planned, Sweep, SweepFolder, Trial, phase_seconds
 from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
 
@@ -83,10 +83,9 @@ def _conditions(sweep: Sweep) -> dict[str, str]:
 
 
 def _swept(trial: Trial, planned: Planned, sweep: Path) -> ComparedRun:
-    trace = Trace([] if trial.calls_shared else trial.calls)
     waits = [
         Wait(call.turn - 1, _joined([result.command for result in call.results]), call.started - since)
-        for since, call in trace.sandbox_waits()
+        for since, call in trial.trace.sandbox_waits()
         if call.action != "forward"
     ]
     return ComparedRun(
@@ -98,7 +97,7 @@ def _swept(trial: Trial, planned: Planned, sweep: Path) -> ComparedRun:
         errored=trial.status == "errored",
         rewards=trial.rewards,
         waits=waits,
-        seconds=phase_seconds(trial.phases, None if trial.calls_shared else trace.model_seconds()),
+        seconds=trial.own_seconds,
         task_checksum=trial.task_checksum,
         misses=sum(map(is_miss, trial.calls)),
         divergences=sum(map(is_divergence, trial.calls)),

@@ -57,6 +57,7 @@ class Throughput(Struct, kw_only=True):
     phase: Phase | None = None  # the one that took longer, or failed
     resource: Resource | None = None  # the one that ran out
     why_unknown: str | None = None
+    host_was_busy: bool = False  # its CPU was full while throughput still grew, so other programs use it
 
 
 class Load(NamedTuple):
@@ -124,12 +125,14 @@ def capacity_of(levels: Sequence[Load]) -> Throughput:
         )
     for low, high in pairwise(levels):
         if _is_bound(low, high) and _is_bound(low, levels[-1]):
+            was_busy = any(_is_cpu_full(level.host) for level in levels if 2 * level.concurrency <= low.concurrency)
             return Throughput(
                 finding="knee",
                 concurrency=low.concurrency,
                 next_concurrency=high.concurrency,
                 phase=_slowed_phase(low, high),
-                resource=_spent_resource(low, high) or _spent_resource(low, levels[-1]),
+                resource=_spent_resource(low, high, was_busy) or _spent_resource(low, levels[-1], was_busy),
+                host_was_busy=was_busy,
             )
     low, high = levels[-2:]
     if _scales(low, high):
@@ -170,7 +173,11 @@ def _slowed_phase(low: Load, high: Load) -> Phase | None:
     return next((phase for phase, _ in (high.failed_phases - low.failed_phases).most_common()), None)
 
 
-def _spent_resource(low: Load, high: Load) -> Resource | None:
+def _is_cpu_full(host: Host) -> bool:
+    return max(host.cpu or 0, host.cpu_p50 or 0) >= _FULL
+
+
+def _spent_resource(low: Load, high: Load, was_busy: bool) -> Resource | None:
     """Memory first: a host that lacks it keeps its CPU and its disk busy too."""
     host = high.host
     is_filling = (host.memory or 0) >= _FULL and (
@@ -178,7 +185,7 @@ def _spent_resource(low: Load, high: Load) -> Resource | None:
     )
     if is_filling or (host.memory_pressure or 0) >= _MEMORY_PRESSURE or high.killed > low.killed:
         return "memory"
-    if max(host.cpu or 0, host.cpu_p50 or 0) >= _FULL:
+    if _is_cpu_full(host) and not was_busy:
         return "service" if (host.own_cpu or 0) > (host.cpu or 0) / 2 else "cpu"
     if (host.disk or 0) >= _FULL or (host.disk_pressure or 0) >= _DISK_PRESSURE or (host.disk_space or 0) >= 0.995:
         return "disk"

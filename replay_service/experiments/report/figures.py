@@ -1,29 +1,17 @@
 """The figures of a sweep or of a bare journal. The field names are those of `report --json`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from replay_service.agents.common.harness import Phase
 from replay_service.errors import UserError
-from replay_service.experiments.calls import (
-    Span,
-    Trace,
-    TrialIncident,
-    changes_in,
-    incident_of,
-    is_answered,
-    is_divergence,
-    is_miss,
-    traces_in,
-)
-from replay_service.experiments.recordings import phase_seconds
+from replay_service.experiments.calls import Trace, is_answered, is_divergence, is_miss, traces_in
 from replay_service.experiments.report.capacity import (
     PHASES,
     Durations,
@@ -34,24 +22,13 @@ from replay_service.experiments.report.capacity import (
     capacity_of,
     host_of,
 )
-from replay_service.experiments.report.causes import (
-    REWARD_TOLERANCE,
-    Cause,
-    changed_rewards,
-    error_line,
-    explain,
-    is_edited,
-    is_same_reward,
-    steps_in,
-)
+from replay_service.experiments.report.causes import REWARD_TOLERANCE, Cause, explain, symptoms_in
+from replay_service.experiments.report.rows import Rerun, TrialReport, has_changed, row_of_calls, row_of_trial
 from replay_service.experiments.statistics import percentile, time_change, wilson_interval
 from replay_service.experiments.sweep_folder import (
     NO_MODEL_CALL,
-    PASSING_REWARD,
     HostSample,
     LeftOut,
-    Planned,
-    Status,
     Sweep,
     SweepFolder,
     Trial,
@@ -66,55 +43,6 @@ from replay_service.secrets import Secrets
 from replay_service.settings import Settings
 
 _NOTABLE_LAG_SECONDS = 0.1
-
-
-class Rerun(Struct):
-    """A later run of an errored trial. It had fewer neighbours, so it counts for no level."""
-
-    status: Status
-    error: str | None
-    reward: float | None
-    directory: str | None
-
-
-class TrialReport(Struct, kw_only=True):
-    concurrency: int
-    number: int | None = None
-    instance: str
-    attempt: int | None
-    run: str | None
-    status: Status | None = None  # None: calls that no verdict belongs to
-    error: str | None = None
-    exit_code: int | None = None
-    verify_exit_code: int | None = None
-    reward: float | None = None
-    recorded_reward: float | None = None
-    rewards: dict[str, float] = {}  # by name
-    recorded_rewards: dict[str, float] = {}
-    task_edited: bool = False  # since the recording
-    changed: bool | None = None  # None: there is no verdict to compare, recorded or replayed
-    cause: Cause | None = None  # of the change
-    evidence: str | None = None  # the line that shows the cause
-    first_change: TrialIncident | None = None  # the first command whose status or output differed
-    cause_change: TrialIncident | None = None  # the command that shows the cause, if it is a later one
-    failed_steps: list[TrialIncident] = []  # every command that newly failed, printed an error or had not finished
-    agent_error: str | None = None  # its last error line
-    verifier_error: str | None = None
-    reruns: list[Rerun] = []
-    directory: str | None = None
-    log: str | None = None
-    calls: int
-    turns: int
-    recorded_turns: int | None
-    stopped_short: bool
-    misses: int
-    divergences: int
-    first_miss: TrialIncident | None
-    first_divergence: TrialIncident | None
-    seconds: float
-    timeline: list[Span]
-    phases: dict[Phase, tuple[float, float]] = {}  # in seconds into the trial
-    offset_seconds: float = 0.0  # of its start, into the level
 
 
 class Level(Struct, kw_only=True):
@@ -196,16 +124,14 @@ def report_of(path: Path) -> Report:
         raise UserError(f"{path} holds neither a sweep (sweep.json) nor a journal ({journal.FILE_PATTERN})")
     warnings: list[str] = []
     tally = _Tally(0)
-    for trace in traces_in(journal.read(path, warnings.append)):
-        tally.add_trace(trace)
+    tally.add_calls(journal.read(path, warnings.append))
     tally.concurrency = _peak(tally.lifetimes)
     for row in tally.rows:
         row.concurrency = tally.concurrency
     notes = ["A journal holds no verdicts. Its concurrency is the most runs that were under way at once.", *warnings]
     levels = [tally.level(None, [])]
-    report = Report(
-        source="journal", complete=not warnings, levels=levels, notes=notes + tally.notes(), tasks=[], trials=tally.rows
-    )
+    notes += tally.notes(levels[0])
+    report = Report(source="journal", complete=not warnings, levels=levels, notes=notes, tasks=[], trials=tally.rows)
     return without_keys(report, Secrets.of(Settings()))
 
 
@@ -213,17 +139,18 @@ def report_of_sweep(folder: SweepFolder) -> Report:
     sweep = folder.sweep()
     planned, notes, remote = len(sweep.trials), [], None
     tallies = {concurrency: _Tally(concurrency) for concurrency in sorted(sweep.levels)}
-    for trial in folder.trials(sweep):
+    trials = list(folder.trials(sweep))
+    harmless = symptoms_in(
+        t for t in trials if t.status == "passed" and not has_changed(t, sweep.trials[t.number], sweep)
+    )
+    for trial in trials:
         plan = sweep.trials[trial.number]
-        row = tallies[trial.concurrency].add_trial(trial, plan, sweep)
-        if trial.status == "errored":
-            row.reruns = [
-                Rerun(t.status, t.error, t.reward, t.directory) for t in folder.reruns(trial.concurrency, plan)
-            ]
+        row = row_of_trial(trial, plan, sweep, harmless)
+        row.reruns = [Rerun(t.status, t.error, t.reward, t.directory) for t in folder.reruns(trial.concurrency, plan)]
+        tallies[trial.concurrency].add_trial(trial, row)
         remote = trial.remote_sandbox or remote
     for job in folder.jobs():
-        for trace in traces_in(job.other_calls):
-            tallies[job.concurrency].add_trace(trace)
+        tallies[job.concurrency].add_calls(job.other_calls)
         if job.error or job.exit_code:
             notes.append(
                 f"At concurrency {job.concurrency}, the harness {job.error or f'exited with {job.exit_code}'}."
@@ -262,7 +189,7 @@ def report_of_sweep(folder: SweepFolder) -> Report:
             "its CPU, memory and disk are not theirs."
         )
     loads = [
-        tallies[level.concurrency].load(level, tallies[min(tallies)])
+        tallies[level.concurrency].load(level, tallies[min(tallies)], sweep)
         for level in levels
         if level.seconds and not level.missing
     ]
@@ -278,7 +205,7 @@ def report_of_sweep(folder: SweepFolder) -> Report:
         stray_calls=len(strays),
         stray_misses=misses,
         stray_divergences=divergences,
-        notes=notes + [note for tally in tallies.values() for note in tally.notes()],
+        notes=notes + [note for level in levels for note in tallies[level.concurrency].notes(level)],
         tasks=_tasks(rows),
         trials=rows,
     )
@@ -348,146 +275,50 @@ def _tasks(rows: Sequence[TrialReport]) -> list[TaskReport]:
     return tasks
 
 
-def _has_changed(trial: Trial, planned: Planned, sweep: Sweep) -> bool | None:
-    """An agent's exit status is no verdict on the task, and a verifier's says only whether it passed."""
-    recorded = planned.recorded_reward
-    if recorded is None or not (sweep.job or sweep.verify):
-        return None
-    if trial.status == "errored":
-        return True
-    if trial.reward is None:
-        return (trial.status == "passed") != (recorded >= PASSING_REWARD)
-    return not is_same_reward(recorded, trial.reward) or bool(changed_rewards(planned.recorded_rewards, trial.rewards))
-
-
 class _Tally:
+    """One level."""
+
     def __init__(self, concurrency: int) -> None:
         self.concurrency = concurrency
         self.rows: list[TrialReport] = []
-        self.lifetimes: list[tuple[float, float]] = []
-        self.own_seconds: dict[int, dict[Phase, float]] = {}  # of each trial's phases, without the model's time
-        self._starts: list[tuple[TrialReport, float]] = []
-        self._killed = self._provider_errors = 0
-        self._failed_phases: Counter[Phase] = Counter()
-        self._drift: Counter[str] = Counter()
-        self._unplayed: Counter[str] = Counter()  # calls, by tool
-        self._waits: list[float] = []
-        self._lags: list[float] = []
-        self._doubts: Counter[str] = Counter()
-        self._results = self._statuses_checked = self._changed_outputs = 0
+        self.trials: list[Trial] = []
+        self._traces: list[Trace] = []  # of each row
+        self._lifetimes: list[tuple[float, float] | None] = []  # likewise
 
-    def add_trial(self, trial: Trial, planned: Planned, sweep: Sweep) -> TrialReport:
-        trace = Trace([] if trial.calls_shared else trial.calls)
-        lifetime = None if trial.started is None or trial.ended is None else (trial.started, trial.ended)
-        row = self._add_row(
-            trace,
-            trial.instance,
-            trial.attempt,
-            trial.run,
-            None if trial.calls_shared else planned.recorded_turns,
-            lifetime,
-        )
-        row.number, row.status, row.error, row.reward = trial.number, trial.status, trial.error, trial.reward
-        row.exit_code, row.verify_exit_code, row.log = trial.exit_code, trial.verify_exit_code, trial.log
-        row.directory, row.recorded_reward = trial.directory, planned.recorded_reward
-        row.rewards, row.recorded_rewards = trial.rewards, planned.recorded_rewards
-        row.changed, row.task_edited = _has_changed(trial, planned, sweep), is_edited(trial, planned)
-        row.failed_steps = [step.change for step in steps_in(trace.calls) if step.cause != "changed_output"]
-        if row.changed or (row.changed is None and trial.status != "passed"):
-            found = explain(trial, planned)
-            self._killed += found.cause == "killed"
-            self._failed_phases.update([trial.failed_phase] if trial.failed_phase else [])
-            row.agent_error = (trial.exception if trial.failed_phase != "verify" else None) or error_line(
-                trial.agent_output
-            )
-            row.verifier_error = (trial.exception if trial.failed_phase == "verify" else None) or error_line(
-                trial.verifier_output
-            )
-            if row.changed:
-                row.cause, row.evidence = found.cause, found.evidence
-                is_first = found.incident and replace(found.incident, error_line=None) == row.first_change
-                row.cause_change = None if is_first else found.incident
-        began = trial.started or min((start for start, _ in trial.phases.values()), default=0)
-        row.phases = {
-            phase: (round(start - began, 4), round(end - began, 4)) for phase, (start, end) in trial.phases.items()
-        }
-        self.own_seconds[trial.number] = phase_seconds(
-            trial.phases, None if trial.calls_shared else trace.model_seconds()
-        )
-        for shared in traces_in(trial.calls if trial.calls_shared else ()):
-            self.add_trace(shared)
-        self._doubts.update(
-            {
-                "trials that errored, and count as not passed (--resume runs them again, beside these)": trial.status
-                == "errored",
-                "trials that left no log, and were paired with recordings by reward": trial.paired_by_reward,
-                "trials that were started again, as the sweep had made no model call": bool(trial.earlier_errors),
-                "trials that made no model call (does the agent use the base URL and the key?)": (
-                    not (trial.calls or trial.calls_shared) and (trial.error or NO_MODEL_CALL).startswith(NO_MODEL_CALL)
-                ),
-                "trials that passed although they diverged or stopped short": (
-                    trial.status == "passed" and bool(row.calls) and (row.stopped_short or bool(row.divergences))
-                ),
-            }
-        )
-        return row
+    @property
+    def lifetimes(self) -> list[tuple[float, float]]:
+        return list(filter(None, self._lifetimes))
 
-    def add_trace(self, trace: Trace) -> None:
-        last = trace.calls[-1]
-        self._add_row(trace, last.instance, last.attempt, last.run, None, None)
-        self._doubts["waits left out of the sandbox time, as runs of one task shared a run id"] += len(trace.unsure)
+    @property
+    def _calls(self) -> list[journal.JournalCall]:
+        return [call for trace in self._traces for call in trace.calls]
 
-    def _add_row(
-        self,
-        trace: Trace,
-        instance: str,
-        attempt: int | None,
-        run: str | None,
-        recorded_turns: int | None,
-        lifetime: tuple[float, float] | None,
-    ) -> TrialReport:
-        calls = trace.calls
-        if calls and not lifetime:
-            lifetime = calls[0].started, max(call.ended for call in calls)
-        self.lifetimes += [lifetime] if lifetime else []
-        self._waits += [call.started - since for since, call in trace.sandbox_waits()]
-        self._lags += [call.lag for call in calls if is_answered(call) and call.outcome != "forwarded"]
-        self._drift.update(kind for call in calls for kind in call.drift)
-        places = (found.where for call in calls for found in call.differences)
-        self._unplayed.update(where.removeprefix(UNPLAYED) for where in places if where.startswith(UNPLAYED))
-        self._provider_errors += sum(call.outcome == "provider_error" for call in calls)
-        results = [result for call in calls for result in call.results]
-        self._results += len(results)
-        self._statuses_checked += sum(None not in (r.recorded_status, r.observed_status) for r in results)
-        self._changed_outputs += sum(result.output_changed for result in results)
-        start, end = lifetime or (0.0, 0.0)
-        misses, divergences = list(filter(is_miss, calls)), list(filter(is_divergence, calls))
-        turns, recorded_turns = trace.turns_served(), trace.recorded_turns() or recorded_turns
-        row = TrialReport(
-            concurrency=self.concurrency,
-            instance=instance,
-            attempt=attempt,
-            run=run,
-            calls=len(calls),
-            turns=turns,
-            recorded_turns=recorded_turns,
-            stopped_short=turns < (recorded_turns or 0),
-            misses=len(misses),
-            divergences=len(divergences),
-            first_miss=incident_of(misses[0]) if misses else None,
-            first_divergence=incident_of(divergences[0]) if divergences else None,
-            first_change=next(changes_in(calls), None),
-            seconds=round(end - start, 4),
-            timeline=trace.timeline(start),
-        )
+    @property
+    def own_seconds(self) -> dict[int, dict[Phase, float]]:
+        return {trial.number: trial.own_seconds for trial in self.trials}
+
+    def add_trial(self, trial: Trial, row: TrialReport) -> None:
+        self.trials.append(trial)
+        self._add(row, trial.trace, trial.lifetime)
+        self.add_calls(trial.calls if trial.calls_shared else ())
+
+    def add_calls(self, calls: Iterable[journal.JournalCall]) -> None:
+        for trace in traces_in(calls):
+            self._add(row_of_calls(trace, self.concurrency), trace, trace.lifetime())
+
+    def _add(self, row: TrialReport, trace: Trace, lifetime: tuple[float, float] | None) -> None:
         self.rows.append(row)
-        self._starts.append((row, start))
-        return row
+        self._traces.append(trace)
+        self._lifetimes.append(lifetime)
 
     def level(self, planned: int | None, samples: Sequence[HostSample]) -> Level:
         clock = LevelClock(self.lifetimes)
-        for row, start in self._starts:
-            row.offset_seconds = round(clock.at(start), 4)
+        for row, lifetime in zip(self.rows, self._lifetimes, strict=True):
+            row.offset_seconds = round(clock.at(lifetime[0]), 4) if lifetime else 0.0
+        calls = self._calls
+        results = [result for call in calls for result in call.results]
+        waits = [call.started - since for trace in self._traces for since, call in trace.sandbox_waits()]
+        lags = [call.lag for call in calls if is_answered(call) and call.outcome != "forwarded"]
         statuses = Counter(row.status for row in self.rows if row.status)
         rewards = [row.reward for row in self.rows if row.reward is not None]
         recorded = [row.recorded_reward for row in self.rows if row.recorded_reward is not None]
@@ -503,23 +334,23 @@ class _Tally:
             changed=sum(changes) if changes else None,
             changed_interval=wilson_interval(sum(changes), len(changes)),
             recorded_mean_reward=fmean(recorded) if recorded else None,
-            tool_results=self._results,
-            statuses_checked=self._statuses_checked,
-            changed_outputs=self._changed_outputs,
+            tool_results=len(results),
+            statuses_checked=sum(None not in (r.recorded_status, r.observed_status) for r in results),
+            changed_outputs=sum(result.output_changed for result in results),
             errored=statuses["errored"],
             missing=0 if planned is None else planned - statuses.total(),
             misses=sum(row.misses for row in self.rows),
             divergences=sum(row.divergences for row in self.rows),
             stopped_short=sum(row.stopped_short for row in self.rows),
-            calls=sum(row.calls for row in self.rows),
+            calls=len(calls),
             mean_reward=fmean(rewards) if rewards else None,
             peak_concurrency=_peak(self.lifetimes),
-            sandbox_p50_seconds=_seconds_at(self._waits, 50),
-            sandbox_p95_seconds=_seconds_at(self._waits, 95),
-            lag_p95_seconds=_seconds_at(self._lags, 95),
-            lag_max_seconds=_seconds_at(self._lags, 100),
-            drift=dict(self._drift),
-            provider_errors=self._provider_errors,
+            sandbox_p50_seconds=_seconds_at(waits, 50),
+            sandbox_p95_seconds=_seconds_at(waits, 95),
+            lag_p95_seconds=_seconds_at(lags, 95),
+            lag_max_seconds=_seconds_at(lags, 100),
+            drift=dict(Counter(kind for call in calls for kind in call.drift)),
+            provider_errors=sum(call.outcome == "provider_error" for call in calls),
             seconds=round(clock.seconds, 4),
             trials_per_minute=round(60 * judged / clock.seconds, 4) if clock.seconds else None,
             phases={
@@ -531,9 +362,10 @@ class _Tally:
             host=host_of(samples, clock),
         )
 
-    def load(self, level: Level, lowest: "_Tally") -> Load:
+    def load(self, level: Level, lowest: "_Tally", sweep: Sweep) -> Load:
         passes = {row.number for row in lowest.rows if row.status == "passed"}
         broken = sum(row.status == "failed" and row.number in passes for row in self.rows)
+        failed = [trial for trial in self.trials if trial.status != "passed"]
         return Load(
             concurrency=level.concurrency,
             trials=level.total,
@@ -543,26 +375,41 @@ class _Tally:
             mean_seconds=fmean(end - start for start, end in self.lifetimes),
             phases=level.phases,
             host=level.host,
-            killed=self._killed,
-            failed_phases=self._failed_phases,
+            killed=sum(explain(trial, sweep.trials[trial.number]).cause == "killed" for trial in failed),
+            failed_phases=Counter(trial.failed_phase for trial in failed if trial.failed_phase),
             lag=level.lag_p95_seconds or 0,
         )
 
-    def notes(self) -> list[str]:
-        notes = [
-            f"At concurrency {self.concurrency}, {doubt}: {count:d}." for doubt, count in self._doubts.items() if count
-        ]
-        if drift := ", ".join(f"{kind} ({count})" for kind, count in self._drift.items() if kind != "output"):
-            notes.append(f"At concurrency {self.concurrency}, calls that differ from the recording in: {drift}.")
-        if unplayed := ", ".join(f"{tool} ({count})" for tool, count in self._unplayed.most_common()):
-            notes.append(f"At concurrency {self.concurrency}, tool calls that could not be played: {unplayed}.")
-        if self._provider_errors:
-            notes.append(f"At concurrency {self.concurrency}, replayed provider errors: {self._provider_errors}.")
-        if (lag := _seconds_at(self._lags, 95) or 0) > _NOTABLE_LAG_SECONDS:
-            notes.append(
-                f"At concurrency {self.concurrency}, the service lacked CPU and ran late, by {lag:.2f} s at p95."
-            )
-        return notes
+    def notes(self, level: Level) -> list[str]:
+        trials, lag = self.trials, level.lag_p95_seconds or 0
+        places = (found.where for call in self._calls for found in call.differences)
+        unplayed = Counter(where.removeprefix(UNPLAYED) for where in places if where.startswith(UNPLAYED))
+        doubts = {
+            "trials that errored, and count as not passed (--resume runs them again, beside these)": level.errored,
+            "trials that left no log, and were paired with recordings by reward": sum(
+                t.paired_by_reward for t in trials
+            ),
+            "trials that were started again, as the sweep had made no model call": sum(
+                bool(t.earlier_errors) for t in trials
+            ),
+            "trials that made no model call (does the agent use the base URL and the key?)": sum(
+                not (t.calls or t.calls_shared) and (t.error or NO_MODEL_CALL).startswith(NO_MODEL_CALL) for t in trials
+            ),
+            "trials that passed although they diverged or stopped short": sum(
+                bool(row.status == "passed" and row.calls and (row.stopped_short or row.divergences))
+                for row in self.rows
+            ),
+            "waits left out of the sandbox time, as runs of one task shared a run id": sum(
+                len(trace.unsure) for trace in self._traces
+            ),
+            "calls that differ from the recording in": ", ".join(
+                f"{kind} ({count})" for kind, count in level.drift.items() if kind != "output"
+            ),
+            "tool calls that could not be played": ", ".join(f"{tool} ({n})" for tool, n in unplayed.most_common()),
+            "replayed provider errors": level.provider_errors,
+            "the service lacked CPU and ran late": lag > _NOTABLE_LAG_SECONDS and f"by {lag:.2f} s at p95",
+        }
+        return [f"At concurrency {self.concurrency}, {doubt}: {found}." for doubt, found in doubts.items() if found]
 
 
 def _seconds_at(values: Sequence[float], percent: int) -> float | None:

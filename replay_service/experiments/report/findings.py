@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from replay_service.experiments.calls import TrialIncident
-from replay_service.experiments.report.causes import IN_WORDS, Cause, changed_rewards
-from replay_service.experiments.report.figures import Level, Report, Slowdown, TaskReport, TrialReport
+from replay_service.experiments.report.causes import IN_WORDS, Cause, changed_rewards, is_same_reward
+from replay_service.experiments.report.figures import Level, Report, Slowdown, TaskReport
+from replay_service.experiments.report.rows import TrialReport
 from replay_service.experiments.statistics import is_beyond_chance
 from replay_service.experiments.sweep_folder import Condition
 from replay_service.process.guarded import COULD_NOT_START
@@ -132,8 +133,13 @@ def capacity_headline(report: Report) -> list[str]:
         then, now = (duration(level.phases[found.phase].mean_seconds) for level in (low, high))
         lines.append(f"On average, {PHASE_IN_WORDS[found.phase]} goes from {then} to {now}.")
     if (high.passed or 0) < (low.passed or 0) or high.errored > low.errored:
-        lines.append(f"Passes go from {low.passed} to {high.passed}, and errors from {low.errored} to {high.errored}.")
-    if not found.resource and high.host.samples:
+        lines.append(
+            f"A trial that breaks is no gain: passes go from {low.passed} to {high.passed}, "
+            f"and errors from {low.errored} to {high.errored}."
+        )
+    if found.host_was_busy:
+        lines.append("Other programs kept this host's CPU full, so the sweep cannot tell whether the trials lack it.")
+    elif not found.resource and high.host.samples:
         lines.append("Nothing ran out on this host: look for a lock, a queue, a quota or another host.")
     return lines
 
@@ -143,13 +149,19 @@ def is_compared(report: Report) -> bool:
 
 
 def change_of(trial: TrialReport) -> str:
-    then, now = trial.recorded_rewards, trial.rewards
+    rewards = reward_change(trial.recorded_reward, trial.reward, trial.recorded_rewards, trial.rewards)
+    return rewards or f"recorded {_reward(trial.recorded_reward)}, {trial.status}"
+
+
+def reward_change(
+    recorded: float | None, replayed: float | None, then: dict[str, float], now: dict[str, float]
+) -> str | None:
+    """`then` and `now` are by name."""
     if (names := changed_rewards(then, now)) and len(then | now) > 1:
-        return "; ".join(
-            f"{name}: recorded {_reward(then.get(name))}, replayed {_reward(now.get(name))}" for name in names
-        )
-    replayed = trial.status if trial.reward is None else f"replayed {_reward(trial.reward)}"
-    return f"recorded {_reward(trial.recorded_reward)}, {replayed}"
+        return "; ".join(f"{n}: recorded {_reward(then.get(n))}, replayed {_reward(now.get(n))}" for n in names)
+    if recorded is None or replayed is None or is_same_reward(recorded, replayed):
+        return None
+    return f"recorded {_reward(recorded)}, replayed {_reward(replayed)}"
 
 
 def _reward(value: float | None) -> str:

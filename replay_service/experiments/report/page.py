@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from replay_service.experiments.report import findings
 from replay_service.experiments.report.capacity import PHASES
 from replay_service.experiments.report.causes import IN_WORDS
-from replay_service.experiments.report.figures import Level, Report, TrialReport
+from replay_service.experiments.report.figures import Level, Report
+from replay_service.experiments.report.rows import TrialReport
 from replay_service.viewer import pages
 
 _LANE_WIDTH = 1000

@@ -9,9 +9,9 @@ from replay_service.agents.common.harness import TrialResult
 from replay_service.catalog.load import LoadReport
 from replay_service.errors import UserError
 from replay_service.experiments.prompts import prompt_of
-from replay_service.experiments.recordings import Recordings, model_seconds, phase_seconds
+from replay_service.experiments.recordings import Recordings, model_seconds
 from replay_service.experiments.sweep.results import recorded_result
-from replay_service.experiments.sweep_folder import LeftOut, Planned, Sweep
+from replay_service.experiments.sweep_folder import LeftOut, Planned, Sweep, phase_seconds
 
 _ERRORED = "errored rollout: "  # how loading names such a log
 

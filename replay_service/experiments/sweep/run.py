@@ -173,12 +173,9 @@ def _last_runs(sweep: Sweep, folder: SweepFolder) -> Iterator[Trial]:
 
 def _phases_by_calls(trial: Trial) -> dict[Phase, tuple[float, float]]:
     """For a harness that names no phases."""
-    if not trial.calls or trial.calls_shared:
+    if not (calls := trial.trace.lifetime()):
         return {}
-    first, last = trial.calls[0].started, max(call.ended for call in trial.calls)
-    return (
-        {"agent": (first, last)} if trial.started is None else {"start": (trial.started, first), "agent": (first, last)}
-    )
+    return {"agent": calls} if trial.started is None else {"start": (trial.started, calls[0]), "agent": calls}
 
 
 def _save_results(folder: SweepFolder) -> Report:

@@ -64,6 +64,7 @@ class Sandbox(BaseEnvironment):
         walls = ["--bind", self._root, "/", "--dev-bind", "/dev", "/dev", "--ro-bind", "/proc", "/proc"]
         walls += [word for mount in self._mounts for word in ("--ro-bind", mount, mount)]
         walls += ["--ro-bind", self._root / "work", "/work"] if self._fault == "readonly" else []
+        walls += ["--tmpfs", "/logs/verifier"] if self._fault == "noreward" else []
         walls += ["--unshare-uts", "--hostname", self._root.name.replace("_", "-"), "--chdir", cwd or "/work"]
         # tmux would keep a pipe open.
         with tempfile.NamedTemporaryFile() as output:
