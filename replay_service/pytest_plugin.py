@@ -81,7 +81,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: "pytest.CallInfo[None]") 
         suite.check(item, call)
     report = (yield).get_result()
     if report.failed or hasattr(report, "wasxfail"):
-        _spoil(_open_takes())
+        _spoil_open_takes()
     if not report.passed:
         vars(item.config).setdefault("_replay_left_out", []).append(item)
         if suite:
@@ -89,14 +89,14 @@ def pytest_runtest_makereport(item: pytest.Item, call: "pytest.CallInfo[None]") 
 
 
 def pytest_keyboard_interrupt() -> None:
-    _spoil(_open_takes())
+    _spoil_open_takes()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionfinish(session: "pytest.Session") -> None:
     if (suite := _started_suite(session.config)) and getattr(session, "items", None):  # xdist's controller has none
         if session.shouldstop or session.shouldfail:
-            _spoil(_open_takes())
+            _spoil_open_takes()
         unused = suite.unused_recordings(session)
         getattr(session.config, "workeroutput", vars(session.config))["_replay_unused"] = unused
 
@@ -140,7 +140,6 @@ def _open_takes() -> Iterable[Any]:
     return getattr(sys.modules.get("replay_service.recorder.takes"), "OPEN_TAKES", ())
 
 
-def _spoil(takes: Iterable[Any]) -> None:
-    """They will not be saved, and may lack calls."""
-    for take in takes:
-        take.is_spoiled = take.is_partial = True
+def _spoil_open_takes() -> None:
+    for take in _open_takes():
+        take.spoil()

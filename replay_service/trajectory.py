@@ -20,6 +20,7 @@ Tool = dict[str, Any]  # "name", "description", "parameters", and any other fiel
 Fields = dict[str, str]  # those of a history item that we have no name for: each as JSON, or a hash of a long one
 Native = dict[str, dict[str, Any]]  # by API, the fields that came beside those that we have names for
 JsonPath = tuple[str | int, ...]
+RetryHeader = Literal["retry-after", "retry-after-ms", "x-should-retry"]
 
 OTHER_API = "other"  # stands for the API of a call on a route that we do not know
 # Of an item, but no part of what it says. A message's `fields` have the others.
@@ -154,6 +155,7 @@ class Wire(_Value, frozen=True):
     envelope_key: str | None = None  # under which the events have them, if not at the top
     inherited: tuple[str, ...] = ()  # in a file: fields of the envelope that are as in the turn before
     check: str | None = None  # in a file: shows that neither this nor the parts were edited
+    headers: dict[RetryHeader, Annotated[str, Meta(pattern=r"\A[ -~]*\Z")]] = {}  # of an error: SDKs retry by them
 
     @property
     def is_error(self) -> bool:

@@ -10,6 +10,7 @@ from replay_service.dialects import DIALECTS
 class Ledger:
     def __init__(self, is_exact: bool) -> None:
         self.is_exact = is_exact  # a call that is made more often than recorded is a miss
+        self.refusals: list[str] = []  # why each invalid request was refused
         self._played: set[int] = set()
         self._tried: set[int] = set()  # also by a request that differed, which is reported as such
 

@@ -137,7 +137,9 @@ class Matcher:
 
     def _once_each(self, contest: "_Contest", equals: list[Found], ledger: Ledger) -> Outcome:
         due = ledger.due_among(equals)
-        outcome = self._outcome(contest.comparison(due))
+        outcome, api = self._outcome(contest.comparison(due)), contest.query.request.api
+        if self._is_strict and (recorded := self._context(due.call.context).api) not in (None, api):
+            return outcome.missed("unsupported", f"it was recorded over the API {recorded}, and is sent over {api}")
         is_refused = self._is_strict and outcome.differences
         if ledger.has_played([due]) and not is_refused and is_counted(due.call, self.catalog):
             times = "once" if len(equals) == 1 else f"{len(equals)} times"

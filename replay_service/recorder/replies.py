@@ -1,9 +1,9 @@
 """Reads along with one reply of the upstream, and makes a turn of it."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from replay_service.dialects import wire as stored
 from replay_service.dialects.base import Dialect, InvalidRequest, Json
 from replay_service.dialects.sse import SentEvent
 from replay_service.recorder.stream import StreamLog, condensed
-from replay_service.trajectory import OTHER_API, EventRun, Opaque, Timing, Turn, Wire
+from replay_service.trajectory import OTHER_API, EventRun, Opaque, RetryHeader, Timing, Turn, Wire
 
 UNREADABLE = (InvalidRequest, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _KEY_REFUSED = (401, 403)  # about who asked, and not about what was asked
@@ -33,12 +33,16 @@ class ReplyReader:
         self._dialect, self._now, self._unix_time, self._room = dialect, now, unix_time, limit
         self._started = now()
         self._status, self._content_type = 200, ""
+        self._retry_headers: dict[RetryHeader, str] = {}
         self._chunks: list[bytes] = []
         self._stream: StreamLog | None = None
 
-    def start(self, status: int, content_type: str) -> None:
-        self._status, self._content_type = status, content_type
-        self._stream = StreamLog(self._dialect) if "event-stream" in content_type and status == 200 else None
+    def start(self, status: int, headers: Mapping[str, str]) -> None:
+        self._status, self._content_type = status, headers.get("content-type", "")
+        self._stream = StreamLog(self._dialect) if "event-stream" in self._content_type and status == 200 else None
+        for name in get_args(RetryHeader) if status >= 400 else ():
+            if (value := headers.get(name, "").strip()) and value.isascii() and value.isprintable():
+                self._retry_headers[name] = value
 
     def feed(self, chunk: bytes) -> bool:
         """Whether the stream's closing event has come."""
@@ -74,7 +78,8 @@ class ReplyReader:
             self._stream.feed(b"\n\n", self._now())
         runs, arrivals = self._stream.so_far() if self._stream else ([], [])
         turn = self._of_stream(runs) if runs else self._of_body(content)
-        return replace(turn, timing=self._timing(turn, runs, arrivals))
+        wire = turn.wire and replace(turn.wire, headers=self._retry_headers)
+        return replace(turn, wire=wire, timing=self._timing(turn, runs, arrivals))
 
     def _assemble(self, runs: list[EventRun]) -> Json | None:
         return self._dialect.assemble(list(condensed(runs, self._dialect.deltas))) if self._dialect else {}

@@ -17,7 +17,7 @@ from replay_service.files import recording
 from replay_service.files.records import LogFile, quietly
 from replay_service.recorder.merging import merged
 from replay_service.recorder.redaction import redacted_trajectory
-from replay_service.recorder.tidying import tidied
+from replay_service.recorder.tidying import in_order_made, without_chance
 from replay_service.secrets import Secrets
 from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
@@ -53,15 +53,18 @@ class Take:
         self._mode, self._reason = _mode_in_force(_checked(mode, "record="), is_asked)
         self._stamp = self._current_stamp()
         exists = self._stamp is not None
+        self._is_foreign = exists and not _is_ours(self.path)  # written by hand, or an agent's log
+        if self._is_foreign and mode in ("once", "none"):  # it stays when a whole suite is recorded again
+            self._mode = "none"
         self.replays = exists and self._mode != "all"
         self.records = self._mode in ("new", "all") or (self._mode == "once" and not exists)
         self.is_spoiled = False  # its test failed
         self.is_partial = False  # some of the tests that it serves do not run, or not to their end
         if not (self.replays or self.records or may_be_missing):
             raise UserError(self.why_missing())
-        if self.records and exists and not _is_ours(self.path):
+        if self.records and self._is_foreign:
             raise UserError(f"{path} is no {recording.FORMAT} file, so it is not recorded over: `import` it first")
-        runs = _read(self.path) if self.replays and (self.records or (test and _is_ours(self.path))) else []
+        runs = _read(self.path) if self.replays and (self.records or (test and not self._is_foreign)) else []
         named = [run for run in runs if _test_of(run) == self._source]
         self._replayed = named or [run for run in runs if not (test and _test_of(run))]
         if self._replayed and not named:  # what it adds belongs with these
@@ -73,6 +76,14 @@ class Take:
     def why_missing(self) -> str:
         return f"{self.path} does not exist, and {self._reason}: record it with the mode `once`"
 
+    def how_to_accept(self) -> str:
+        action = f"edit {self.path}" if self._is_foreign else f"record {self.path} again: --replay-record all"
+        return f"If the change is meant, {action}"
+
+    def spoil(self) -> None:
+        """It will not be saved, and may lack calls."""
+        self.is_spoiled = self.is_partial = True
+
     def to_replay(self, folder: Path) -> Path:
         """The file, or a copy of this test's part in `folder`. A test that has no part replays it all."""
         if not (self._is_shared and self._replayed):
@@ -81,7 +92,7 @@ class Take:
         return folder / "own.jsonl"
 
     def save(self, draft: Path) -> None:
-        fresh = _read(draft)
+        fresh = in_order_made(_read(draft), self.settings)
         if not (fresh or self.replays or self._may_be_missing):
             warnings.warn(f"no call was answered by the upstream, so {self.path} was not written", stacklevel=1)
             return
@@ -95,8 +106,8 @@ class Take:
             own = merged(kept, [replace(run, source=self._source or None) for run in fresh], self._replayed)
             if self._mode != "all" and sum(len(run.turns) for run in own) == sum(len(run.turns) for run in kept):
                 return
-            if runs := [*others, *own]:
-                recording.write_readable(self.path, tidied(runs, self.settings, _test_of))
+            if runs := [replace(run, source=_test_of(run) or None) for run in sorted([*others, *own], key=_test_of)]:
+                recording.write_readable(self.path, without_chance(runs, self.settings))
             else:  # the test makes no call any more
                 self.path.unlink(missing_ok=True)
 

@@ -1,7 +1,7 @@
 """Takes out of trajectories what changes when the same run is recorded again: clocks, random ids and their order."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import count
 
 from msgspec.structs import replace
@@ -10,18 +10,34 @@ from replay_service import jsontext
 from replay_service.catalog.keys import Keys
 from replay_service.identity import History, arguments_of
 from replay_service.settings import Settings
-from replay_service.trajectory import Ask, Kept, Message, Trajectory
+from replay_service.trajectory import Ask, Kept, Message, Timing, Trajectory
 
 
-def tidied(
-    trajectories: Iterable[Trajectory], settings: Settings, test_of: Callable[[Trajectory], str] = lambda run: ""
-) -> Iterator[Trajectory]:
-    """In a file that tests share, `test_of` says whose a run is. That stays, as its source."""
-    runs = list(trajectories)
+def tidied(trajectories: Iterable[Trajectory], settings: Settings) -> Iterator[Trajectory]:
+    runs = [replace(run, source=None) for run in trajectories]
     # Logs are read in a fixed order already, and that order numbers their attempts.
-    logs = [run for run in runs if not is_from_proxy(run)]
-    runs = [*logs, *_in_fixed_order([run for run in runs if is_from_proxy(run)], settings)]
-    runs.sort(key=test_of)
+    logs, proxied = ([run for run in runs if _is_from_proxy(run) == wanted] for wanted in (False, True))
+    return without_chance([*logs, *_in_fixed_order(proxied, settings)], settings)
+
+
+def in_order_made(runs: Iterable[Trajectory], settings: Settings) -> list[Trajectory]:
+    """Only runs that began together are sorted.
+
+    A `fresh=` that is added later may make any two requests equal, and then their order says which reply is whose.
+    """
+    batches: list[list[Trajectory]] = []
+    end = 0.0
+    for run in sorted(runs, key=_first_call_of):
+        start, stop = _first_call_of(run)
+        if not batches or start >= end:
+            batches.append([])
+        batches[-1].append(run)
+        end = max(end, stop)
+    return [run for batch in batches for run in _in_fixed_order(batch, settings)]
+
+
+def without_chance(runs: Sequence[Trajectory], settings: Settings) -> Iterator[Trajectory]:
+    """With no times, and with numbers for random ids."""
     parents = {run.parent_session for run in runs}
     sessions: defaultdict[str, int] = defaultdict(count(1).__next__)
     scopes: defaultdict[str, int] = defaultdict(count(1).__next__)
@@ -33,11 +49,16 @@ def tidied(
             session=str(sessions[run.session]) if run.session and is_linked else None,
             parent_session=run.parent_session and str(sessions[run.parent_session]),
             scope=run.scope and f"{run.scope.partition(':')[0]}:{scopes[run.scope]}",
-            source=test_of(run) or None,
         )
 
 
-def is_from_proxy(run: Trajectory) -> bool:
+def _first_call_of(run: Trajectory) -> tuple[float, float]:
+    """When it began and ended."""
+    timing = run.turns[0].timing or Timing()
+    return timing.started or 0, (timing.started or 0) + (timing.duration or 0)
+
+
+def _is_from_proxy(run: Trajectory) -> bool:
     return bool(run.turns) and all(turn.ask for turn in run.turns)
 
 

@@ -89,6 +89,8 @@ class CallHandler:
     async def _refuse(self, exchange: Exchange, error: InvalidRequest) -> None:
         if exchange.is_model_call:
             self._service.metrics.count("requests", exchange.dialect.name, "invalid")
+            if self._service.ledger:
+                self._service.ledger.refusals.append(exchange.secrets.removed(str(error)))
         headers = [(b"retry-after", b"1") if error.status == 503 else NO_RETRY]
         if error.status == 408:
             headers = [(b"connection", b"close")]

@@ -160,7 +160,7 @@ class Proxy:
             if status == 404 and method == "GET" and not other_routes.needs_recording(method, exchange.address.route):
                 tap = None  # an agent's probe, or a browser's: `serve` answers it in the same way
             if tap:
-                tap.reader.start(status, content_type)
+                tap.reader.start(status, response.headers)
             first = content.read_nowait() if "event-stream" in content_type else await content.readany()
             # A stream, or white space that keeps the connection alive, is passed on as it comes.
             is_one_document = first.lstrip().startswith(b"{") and content_type.startswith("application/json")

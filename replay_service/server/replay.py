@@ -339,12 +339,13 @@ def _check_that_it_can_be_sent(dialect: Dialect, request: Request, outcome: Outc
 
 
 def _headers_of(decision: _Decision) -> list[tuple[bytes, bytes]]:
-    outcome, drift = decision.outcome, decision.outcome.drift
+    outcome, drift, wire = decision.outcome, decision.outcome.drift, decision.reply.turn.wire
     return [
         (b"x-replay-outcome", decision.name.encode()),
         (b"x-replay-instance", header_value(outcome.key)),
         (b"x-replay-turn", b"%d" % outcome.turn),
         *([(b"x-replay-drift", ",".join(drift).encode())] if drift else []),
+        *([(name.encode(), value.encode()) for name, value in wire.headers.items()] if wire and wire.headers else []),
     ]
 
 

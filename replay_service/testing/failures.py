@@ -13,6 +13,7 @@ from replay_service.secrets import Secrets
 MOST_LISTED = 10
 _QUOTED = 100  # characters of a message
 _FIELD = re.compile(r"the field (\S+)|the (model)$|the (\S+) of the tool |the list of (tools)")
+_HASHED_NAME = re.compile(r" for 'sha1:\w+'|^Nearest recording: 'sha1:.*")  # tells a reader nothing
 _FLAGS = {
     "fresh= or ignore=.": "--fresh or --ignore.",
     "play_all=False.": "--no-play-all.",
@@ -25,9 +26,20 @@ def of_incidents(incidents: Iterable[Incident]) -> list[str]:
     return list(dict.fromkeys("\n    ".join(_lines_of(incident)) for incident in incidents))[:MOST_LISTED]
 
 
+def with_ledger(incidents: list[str], refusals: list[str], not_made: list[str]) -> list[str]:
+    """A changed request also leaves calls unmade, and allowing that would not help."""
+    lines = [*incidents, *(f"a request was refused: {cause}" for cause in dict.fromkeys(refusals))][:MOST_LISTED]
+    is_only_the_count = all("more often than recorded" in line for line in lines)
+    advice = ["To allow fewer or more calls, give play_all=False."] * is_only_the_count
+    return [*lines, *not_made[:MOST_LISTED], *advice]
+
+
 def of_call_not_made(found: Found, catalog: Catalog, secrets: Secrets) -> str:
     history = catalog.history(found.call).history
-    lines = [f"a recorded call was not made (turn {found.call.turn}{', which got an error' * found.call.is_error}):"]
+    size = f", with {len(history.roles)} messages" * (len(history.roles) > 1)
+    lines = [
+        f"a recorded call was not made (turn {found.call.turn}{size}{', which got an error' * found.call.is_error}):"
+    ]
     for message in history.messages(sorted({0, len(history.roles) - 1})) if history.roles else ():
         text = secrets.removed(" ".join(texts_of(message)))
         lines.append(f"  {message.role}: {text[:_QUOTED]!r}{'…' * (len(text) > _QUOTED)}")
@@ -35,8 +47,9 @@ def of_call_not_made(found: Found, catalog: Catalog, secrets: Secrets) -> str:
 
 
 def _lines_of(incident: Incident) -> Iterator[str]:
-    yield f"{incident.outcome} ({incident.reason}) for {incident.instance!r} at turn {incident.turn}: {incident.cause}"
-    yield from incident.difference.split("\n")[: bool(incident.difference)]  # names the nearest recording
+    what = f"{incident.outcome} ({incident.reason}) for {incident.instance!r} at turn {incident.turn}: {incident.cause}"
+    nearest = incident.difference.partition("\n")[0]
+    yield from filter(None, (_HASHED_NAME.sub("", line) for line in (what, nearest)))
     for excerpt in incident.differences:
         yield from replace(excerpt, fresh=[]).in_words().split("\n")
         if advice := _advice(excerpt):

@@ -22,6 +22,8 @@ from replay_service.settings import Settings
 
 T = TypeVar("T")
 
+OPEN_URLS: set[str] = set()  # of all listeners
+
 _THREAD = "replay-service"
 _KEEP_ALIVE_SECONDS = 86_400  # a cached client keeps its connection from test to test
 
@@ -54,6 +56,7 @@ class Listener:
         self._thread = threading.Thread(target=self._loop.run_forever, name=_THREAD, daemon=True)
         self._thread.start()
         self.run(self._start())
+        OPEN_URLS.add(self.url)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """On the thread that answers calls."""
@@ -69,6 +72,7 @@ class Listener:
         self.run(self._cut())
 
     def close(self) -> None:
+        OPEN_URLS.discard(self.url)
         self.run(self._stop())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -78,10 +82,9 @@ class Listener:
         task = asyncio.current_task()
         assert task
         self._calls.add(task)
+        app = self.app or refusal("no test is replaying now: mark it with @pytest.mark.replay")
         try:
-            await (self.app or refusal("no test is replaying now: mark it with @pytest.mark.replay"))(
-                scope, receive, send
-            )
+            await app(scope, receive, send)
         except asyncio.CancelledError:  # by `vacate`. uvicorn closes a connection whose reply is not whole
             pass
         finally:

@@ -28,12 +28,11 @@ from replay_service.server.exchange import BODY_WATCHER
 from replay_service.server.service import Service, Worker
 from replay_service.settings import Settings, demo_path
 from replay_service.testing import failures, upstreams
+from replay_service.testing.guard import Guard, place_of
 from replay_service.testing.listener import Listener, refusal
 
 _UPSTREAM_OPTIONS = ("upstream", "upstream_api_key", "upstream_proxy")
-_PLACEHOLDER = "replay"
-_KEY_ADVICE = "`service.api_key` is a placeholder: let the agent keep its real key, or give upstream_api_key="
-_CREDENTIALS = [(*dialect.vendor.key_variables, *dialect.vendor.overriding_variables) for dialect in DIALECTS]
+_KEY_ADVICE = "Is the real key in the environment? `service.api_key` is a placeholder, which needs upstream_api_key=."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,34 +44,31 @@ class _Checks:
 class Replay:
     """A running service. `replaying` makes it."""
 
-    def __init__(self, listener: Listener, worker: Worker, checks: _Checks, take: Take | None) -> None:
-        self._listener, self._worker, self._checks, self._take = listener, worker, checks, take
+    def __init__(self, listener: Listener, worker: Worker, checks: _Checks, guard: Guard, take: Take | None) -> None:
+        self._listener, self._worker, self._checks, self._guard, self.take = listener, worker, checks, guard, take
         self._service, self._settings = worker.service, worker.service.settings
         self.path = take.path if take else None  # the test's own recording
         self.is_recording = bool(take and take.records)
         self.url = listener.url  # for Anthropic's SDK
         self.base_url = f"{listener.url}/v1"  # for OpenAI's
-        self.api_key = self._settings.api_key or _PLACEHOLDER
+        self.api_key = self._settings.api_key or upstreams.PLACEHOLDER
         self._access, self._handler = Access(self._settings, listener.host), CallHandler(worker)
         self._bodies: list[bytes] = []
-        self._guarded: set[upstreams.Place] = set()
-        self._reached: list[str] = []
         self._calls_without_recording = 0
         self._is_running = True
         upstreams.remember_displaced(pointing_at(self.url, self.api_key))
         # A client may outlive its test, so in a replay it gets a stand-in that a later recording can trade for the key.
-        names = [name for names in _CREDENTIALS for name in names] if take and not self._settings.api_key else []
-        self._keys = {name: key for name in names if (key := upstreams.users_value(name))}
+        self._keys = upstreams.users_keys() if take and not self._settings.api_key else {}
 
     @property
     def environment(self) -> dict[str, str]:
         """The variables that point an agent here and at no real provider. While recording, it keeps its real keys."""
         if self.is_recording and not (self._settings.api_key or self._settings.upstream_api_key):
-            variables = with_own_keys(self.url)
+            variables = upstreams.with_own_keys(self.url)
         else:
             variables = overrides(self.url, self.api_key) | {name: _stand_in(name) for name in self._keys}
         if not self.is_recording and variables["no_proxy"] != "*":  # through a proxy, the guard would see nothing
-            hosts = sorted({host for host, _ in self._guarded})
+            hosts = sorted({host for host, _ in self._guard.places})
             variables |= dict.fromkeys(["no_proxy", "NO_PROXY"], ",".join([variables["no_proxy"], *hosts]))
         upstreams.remember_displaced(variables)
         return variables
@@ -108,42 +104,40 @@ class Replay:
         __tracebackhide__ = True
         if not self._is_running:
             raise AssertionError("the replay service is no longer running")
-        if self._reached:
+        if reached := self._guard.reached:
             raise AssertionError(
-                f"the test tried to connect to {self._reached[0]}, past the replay service. Let its client take the "
+                f"the test tried to connect to {reached[0]}, past the replay service. Let its client take the "
                 "base URL from the environment. If it is built at import time, add --replay-early"
             )
-        if self._take and self._calls_without_recording:
-            raise AssertionError(self._take.why_missing())
+        if self.take and self._calls_without_recording:
+            raise AssertionError(self.take.why_missing())
         if self.is_recording:
             self._check_recording()
         counts = {plural: getattr(self, plural) for plural in self._checks.outcomes.values()}
         incidents = reversed(self._listener.run(self._incidents()))  # later ones often follow from the oldest
         lines = failures.of_incidents(each for each in incidents if each.outcome in self._checks.outcomes)
-        if self._checks.play_all:
-            not_made = self._not_made() if is_over else []
-            counts |= {"invalid requests": self._count("requests", "invalid"), "calls not made": len(not_made)}
-            lines += not_made[: failures.MOST_LISTED]
-            if not_made or any("more often than recorded" in line for line in lines):
-                lines.append("To allow fewer or more calls, give play_all=False.")
+        if self._checks.play_all and (ledger := self._service.ledger):
+            not_made = self._not_made(ledger) if is_over else []
+            counts |= {"invalid requests": len(ledger.refusals), "calls not made": len(not_made)}
+            lines = failures.with_ledger(lines, ledger.refusals, not_made)
         if found := [f"{plural}: {count}" for plural, count in counts.items() if count]:
-            if self._take:
-                lines.append(f"If the change is meant, record {self._take.path} again: --replay-record all")
+            if self.take:
+                lines.append(self.take.how_to_accept())
             raise AssertionError("\n  ".join([f"the run left its recording ({', '.join(found)})", *lines]))
 
     def _check_recording(self) -> None:
+        """A file that lacks a call could not be replayed."""
         __tracebackhide__ = True
         self._listener.wait_for_calls(self._settings.shutdown_grace)  # a stream that the client has left
-        lost, errors = self._count("record_failures"), self._count("upstream_errors")
-        if self._service.recorder and (lost or (errors and errors >= self._count("requests", "forwarded"))):
-            causes = list(self._service.recorder.causes)
+        if causes := list(self._service.recorder.causes if self._service.recorder else ()):
             advice = [_KEY_ADVICE] if any(" 401" in cause for cause in causes) else []
-            headline = f"calls that were not recorded: {lost}" if lost else "the upstream answered only with errors"
-            raise AssertionError("\n  ".join([headline, *causes, *advice]))
+            raise AssertionError("\n  ".join(["a call could not be recorded", *causes, *advice]))
+        if self._count("upstream_errors") >= max(1, self._count("requests", "forwarded")):
+            raise AssertionError("the upstream answered only with errors\n  To test just that, write the file by hand.")
 
-    def _not_made(self) -> list[str]:
-        ledger, catalog = self._service.ledger, self._service.catalog
-        if not (ledger and catalog) or (self._take and self._take.is_partial):
+    def _not_made(self, ledger: Ledger) -> list[str]:
+        catalog = self._service.catalog
+        if not catalog or (self.take and self.take.is_partial):
             return []
         return [failures.of_call_not_made(each, catalog, self._service.secrets) for each in ledger.never_made(catalog)]
 
@@ -160,9 +154,9 @@ class Replay:
             scope["headers"] = [
                 (n, value.replace(_stand_in(name).encode(), key.encode())) for n, value in scope["headers"]
             ]
-        if self._take and not (self._take.replays or self._take.records):
+        if self.take and not (self.take.replays or self.take.records):
             self._calls_without_recording += 1
-            await refusal(self._take.why_missing())(scope, receive, send)
+            await refusal(self.take.why_missing())(scope, receive, send)
         elif not address_of(scope).dialect and not address_of(scope).version:
             await self._whole_app(scope, receive, send)
         elif refused := self._access.refusal(scope, is_page=False):
@@ -176,15 +170,6 @@ class Replay:
         from replay_service.server.app import app_of
 
         return app_of(self._worker, listening_on=self._listener.host)
-
-
-def with_own_keys(url: str) -> dict[str, str]:
-    """The variables that point an agent at `url`, with a placeholder only for the vendors whose key it lacks."""
-    variables = pointing_at(url, _PLACEHOLDER)
-    for names in _CREDENTIALS:
-        if real := {name: key for name in names if (key := upstreams.users_value(name))}:
-            variables = {name: value for name, value in variables.items() if name not in names} | real
-    return variables
 
 
 @contextmanager
@@ -227,13 +212,16 @@ def serving(
     checks = _checks_in(options, plays_all=mode is not None and options.get("on_repeat") != "last")
     if (listener and listener.app) or options.keys() & {"host", "port"}:
         listener = None
-    options = {"port": 0, **options, "workers": 1}
+    # Alone, `serve` gives the last reply on a route such as /embeddings. Here those too come in their order.
+    options = {"port": 0, **({"on_repeat": "next"} if mode or checks.play_all else {}), **options, "workers": 1}
     with ExitStack() as outer:
         take = draft = None
         if mode is None:
             settings = Settings.of(tuple(map(Path, paths)) or (demo_path(),), **options)
+            guard = Guard(() if settings.forwards else upstreams.guarded_places())
         else:
             take, by_api = _take_for(paths, str(mode), options, of_take)
+            guard = Guard(upstreams.guarded_places(str(each.upstream) for each in by_api.values()))
             folder = Path(outer.enter_context(tempfile.TemporaryDirectory(prefix="replay-service-")))
             settings = _settings_for(take, folder, "divergence" in checks.outcomes)
             if take.records:
@@ -246,12 +234,9 @@ def serving(
             ledger = Ledger(is_exact=checks.play_all or draft is not None)
             service = dataclasses.replace(Service.load(settings, cleanup), ledger=ledger)
             worker = Worker.start(service, LoopClock(), cleanup)
-            replay = Replay(listener, worker, checks, take)
-            if take:
-                if worker.proxy:
-                    worker.proxy.record_for_test(by_api)
-                replay._guarded = upstreams.places_of({api: str(each.upstream) for api, each in by_api.items()})
-                cleanup.enter_context(upstreams.guarding(replay._guarded, replay._reached))
+            replay = Replay(listener, worker, checks, cleanup.enter_context(guard), take)
+            if take and worker.proxy:
+                worker.proxy.record_for_test(by_api)
             running = AsyncExitStack()
             listener.run(running.enter_async_context(worker.running()))
             listener.app = replay._answer
@@ -302,7 +287,7 @@ def _take_for(
         raise UserError(f"{min(clashing)}= does not go with record=, which decides what reaches the upstream")
     named = upstreams.named_upstreams(options.pop("upstream", None))
     settings = Settings.of(**options)
-    if settings.upstream_api_key and len(set(map(upstreams.place_of, named.values()))) != 1:
+    if settings.upstream_api_key and len(set(map(place_of, named.values()))) != 1:
         raise UserError("upstream_api_key= needs one upstream= that the key is for")
     by_api = {
         api: dataclasses.replace(

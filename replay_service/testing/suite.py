@@ -13,10 +13,10 @@ from typing import Any
 import pytest
 
 from replay_service.errors import UserError
-from replay_service.recorder.takes import OPEN_TAKES, Take
+from replay_service.recorder.takes import Take
 from replay_service.testing.listener import Listener
-from replay_service.testing.service import Replay, serving, with_own_keys
-from replay_service.testing.upstreams import remember_displaced
+from replay_service.testing.service import Replay, serving
+from replay_service.testing.upstreams import remember_displaced, with_own_keys
 
 _LONGEST_NAME = 120
 _FOLDER = "recordings"
@@ -64,12 +64,10 @@ class Suite:
             self.opened.add(take.path)
 
     def note_unfinished(self, item: pytest.Item) -> None:
-        paths = [service.path for service in self._starters[item].services] if item in self._starters else []
-        for take in OPEN_TAKES:
-            take.is_spoiled = take.is_spoiled or take.path in paths
-            take.is_partial = take.is_partial or take.path in paths or take in self._shared
+        for take in self._shared:
+            take.is_partial = True
         if item in self._starters:
-            self._starters[item].is_reported = True
+            self._starters[item].spoil()
 
     def check(self, item: pytest.Item, call: "pytest.CallInfo[None]") -> None:
         """Put what is wrong into the result of this phase of the test."""
@@ -95,7 +93,7 @@ class Suite:
         modules, used = {_module_of(item) for item in items}, set(self.opened)
         for item in items:
             markers = list(item.iter_markers("replay"))
-            used |= {Path(path).resolve() for marker in markers for path in marker.args}
+            used |= {path.resolve() for marker in markers for path in _paths_of(marker, item)}
             if markers or "replay" in getattr(item, "fixturenames", ()):
                 names = _recording_names(item)
                 while (path := next(names)).exists():
@@ -127,8 +125,8 @@ class Starter:
         self._suite, self._item, self._names = suite, item, _recording_names(item)
         self._marked: Replay | None = None
         self._of_marker, self._of_calls = ExitStack(), ExitStack()
-        self.services: list[Replay] = []
-        self.is_reported = False
+        self._services: list[Replay] = []
+        self._is_reported = False
 
     def __call__(self, *paths: Any, **arguments: Any) -> Replay:
         if self._marked and not paths and not arguments:
@@ -146,14 +144,14 @@ class Starter:
         paths: tuple[Any, ...] = ()
         arguments = {"record": "once", **self._suite.defaults}
         for marker in reversed(list(self._item.iter_markers("replay"))):
-            paths, arguments = marker.args or paths, {**arguments, **marker.kwargs}
+            paths, arguments = _paths_of(marker, self._item) or paths, {**arguments, **marker.kwargs}
         if paths[1:] and arguments["record"] == "once":  # nothing says which of them to record to
             arguments = {"strict": True, "play_all": True, **arguments, "record": None, "upstream": None}
         self._marked = self._start(self._of_marker, paths, arguments, may_be_missing=not paths)
         self._of_marker.enter_context(_in_environment(self._marked.environment))
 
     def problem(self, is_over: bool) -> str | None:
-        for service in self.services:
+        for service in self._services:
             try:
                 service.check_calls(is_over)
             except AssertionError as error:
@@ -161,9 +159,10 @@ class Starter:
         return None
 
     def spoil(self) -> None:
-        self.is_reported = True
-        for take in OPEN_TAKES:
-            take.is_spoiled = take.is_spoiled or any(take.path == service.path for service in self.services)
+        self._is_reported = True
+        for service in self._services:
+            if service.take:
+                service.take.spoil()
 
     def close_called(self) -> None:
         self._close(self._of_calls)
@@ -176,7 +175,7 @@ class Starter:
         try:
             services.close()
         except AssertionError:
-            if not self.is_reported:  # the miss came after the test, in a fixture's teardown
+            if not self._is_reported:  # the miss came after the test, in a fixture's teardown
                 raise
 
     def _start(self, stack: ExitStack, paths: tuple[Any, ...], arguments: Mapping[str, Any], **of_take: Any) -> Replay:
@@ -186,8 +185,8 @@ class Starter:
         elif arguments.get("record") is not None:
             paths = (next(self._names),)
         self._suite.opened.update(Path(path).resolve() for path in paths)
-        self.services.append(stack.enter_context(serving(paths, arguments, self._suite.listener, **of_take)))
-        return self.services[-1]
+        self._services.append(stack.enter_context(serving(paths, arguments, self._suite.listener, **of_take)))
+        return self._services[-1]
 
 
 @contextmanager
@@ -223,6 +222,12 @@ def _arguments_in(lines: Iterable[str]) -> dict[str, Any]:
 
 def _module_of(item: pytest.Item) -> Path:
     return Path(getattr(item, "path", None) or item.fspath)  # pytest 6 has no `path`
+
+
+def _paths_of(marker: Any, item: pytest.Item) -> tuple[Path, ...]:
+    """A file beside the test is found wherever pytest was started. If it were not, it would be recorded anew."""
+    folder = _module_of(item).parent
+    return tuple(folder / path if (folder / path).exists() else Path(path) for path in marker.args)
 
 
 def _is_known_module(module: Path, collected: set[Path]) -> bool:

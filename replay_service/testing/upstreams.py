@@ -1,20 +1,20 @@
-"""Where each API's calls go while a test records, and the guard that keeps the test itself from going there."""
+"""Where each API's calls go while a test records, and with which keys."""
 
 import os
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from urllib.parse import urlsplit
 
 from replay_service.dialects import DIALECTS
 from replay_service.errors import UserError
-from replay_service.server.access import is_loopback
-from replay_service.testing.listener import is_our_thread
+from replay_service.process.environment import pointing_at, withheld
+from replay_service.settings import Settings
+from replay_service.testing.guard import Place, place_of
+from replay_service.testing.listener import OPEN_URLS
 
-Place = tuple[str, int]  # a host and a port
+PLACEHOLDER = "replay"
 
+_CREDENTIALS = [(*dialect.vendor.key_variables, *dialect.vendor.overriding_variables) for dialect in DIALECTS]
 _OPENAI = "https://api.openai.com/v1"
 _SDK_DEFAULTS = {
     "chat": _OPENAI,
@@ -26,7 +26,6 @@ _OPENAI_APIS = ("chat", "responses")
 _APIS_NAMED = {"openai": _OPENAI_APIS, "anthropic": ("messages",), **{api: (api,) for api in _SDK_DEFAULTS}}
 
 _displaced: dict[tuple[str, str], str] = {}  # by a variable and a value that we gave it: the value that it had
-_guards: list[tuple[set[Place], list[str]]] = []
 
 
 def remember_displaced(variables: Mapping[str, str]) -> None:
@@ -37,6 +36,21 @@ def remember_displaced(variables: Mapping[str, str]) -> None:
 def users_value(name: str) -> str:
     value = os.environ.get(name, "")
     return _displaced.get((name, value), value)
+
+
+def users_keys() -> dict[str, str]:
+    """By variable. An application may send another provider's key over one of our APIs."""
+    others = [name for name in withheld(Settings()) if name.endswith("_API_KEY")]
+    return {name: key for name in chain(*_CREDENTIALS, others) if (key := users_value(name))}
+
+
+def with_own_keys(url: str) -> dict[str, str]:
+    """The variables that point an agent at `url`, with a placeholder only for the vendors whose key it lacks."""
+    variables = pointing_at(url, PLACEHOLDER)
+    for names in _CREDENTIALS:
+        if real := {name: key for name in names if (key := users_value(name))}:
+            variables = {name: value for name, value in variables.items() if name not in names} | real
+    return variables
 
 
 def named_upstreams(upstream: object) -> dict[str, str]:
@@ -66,49 +80,7 @@ def default_upstreams() -> dict[str, str]:
     }
 
 
-def places_of(upstreams: Mapping[str, str]) -> set[Place]:
-    """With the vendors' own, where a client with its own address would go."""
-    return {place_of(url) for urls in (upstreams, default_upstreams(), _SDK_DEFAULTS) for url in urls.values()}
-
-
-def place_of(url: str) -> Place:
-    try:
-        parts = urlsplit(url)
-        return _place(parts.hostname or "", parts.port or (80 if parts.scheme == "http" else 443))
-    except ValueError:
-        raise UserError("an upstream is not a URL") from None
-
-
-@contextmanager
-def guarding(places: set[Place], reached: list[str]) -> Iterator[None]:
-    """Meanwhile Python's sockets cannot connect to `places`, and each attempt is added to `reached`."""
-    _install_hook()
-    _guards.append(guard := (places, reached))
-    try:
-        yield
-    finally:
-        _guards[:] = [other for other in _guards if other is not guard]
-
-
-@cache
-def _install_hook() -> None:
-    sys.addaudithook(_refuse_upstreams)
-
-
-def _refuse_upstreams(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("socket.getaddrinfo", "socket.connect") or not _guards or is_our_thread():
-        return
-    address = arguments if event == "socket.getaddrinfo" else arguments[1]
-    if isinstance(address, tuple) and address[0] and str(address[1]).isdecimal():
-        name = address[0].decode("latin-1") if isinstance(address[0], bytes) else str(address[0])
-        place, shown = _place(name, int(address[1])), f"{name}:{address[1]}"
-        tripped = [reached for places, reached in _guards if place in places]
-        for reached in tripped:
-            reached.append(shown)
-        if tripped:
-            raise PermissionError(f"replay-service: this test may not connect to {shown}")
-
-
-def _place(host: str, port: int) -> Place:
-    host = host.lower().rstrip(".")
-    return "localhost" if is_loopback(host) else host, port
+def guarded_places(upstreams: Iterable[str] = ()) -> set[Place]:
+    """With the vendors' own, where a client with its own address would go. The environment may lead to one of ours."""
+    places = {place_of(url) for urls in (default_upstreams(), _SDK_DEFAULTS) for url in urls.values()}
+    return places.difference(map(place_of, OPEN_URLS)).union(map(place_of, upstreams))

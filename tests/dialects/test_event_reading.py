@@ -72,7 +72,7 @@ def assembled(dialect, events):
 
 def reader_for(dialect):
     reader = ReplyReader(dialect, itertools.count().__next__, 0, 1 << 20)
-    reader.start(200, "text/event-stream")
+    reader.start(200, {"content-type": "text/event-stream"})
     return reader
 
 

@@ -47,7 +47,7 @@ def record_one(output, answer, api="chat", stream=True, **options):
 
 def read(content, content_type="text/event-stream"):
     reader = ReplyReader(chat.DIALECT, lambda: 0, 0, 1 << 20)
-    reader.start(200, content_type)
+    reader.start(200, {"content-type": content_type})
     reader.feed(content)
     return reader.turn()
 

@@ -12,6 +12,7 @@ import pytest
 import zstandard
 from support import chat_body, events_of, history, task, wait_until
 
+from replay_service.dialects.base import InvalidRequest
 from replay_service.server import lifecycle
 from replay_service.server.body import Share, read_body
 from replay_service.server.limits import Limits
@@ -155,6 +156,30 @@ def test_a_stalled_upload_gets_408_and_frees_its_bytes(serve):
             connection.sendall(b"POST /v1/chat/completions HTTP/1.1\r\n" + framing + b" " * 180_000)
             assert (reply_on(connection)[0], connection.recv(1)) == (408, b"")
     assert server.chat(history(A, 0), user="x" * 100_000).status_code == 200
+
+
+def test_a_large_upload_that_only_trickles_gets_408():
+    def upload(first, each):
+        """Then a piece comes each second, and the service waits for three."""
+        now, sizes = [0], [first, *[each] * 9]
+
+        async def receive():
+            now[0] += 1
+            for _ in range(3):  # the loop sees the time
+                await asyncio.sleep(0)
+            return {"type": "http.request", "body": bytes(sizes.pop(0)), "more_body": bool(sizes)}
+
+        async def read():
+            asyncio.get_running_loop().time = lambda: now[0]
+            share = Share(Limits(Settings(send_timeout=3), None))
+            return await read_body({}, AsgiTransport({}, receive, None, 3), receive, 1 << 20, share)
+
+        try:
+            return len(asyncio.run(read()))
+        except InvalidRequest as error:
+            return error.status
+
+    assert [upload(100_000, 1), upload(100_000, 3000), upload(1, 1)] == [408, 127_000, 10]
 
 
 @pytest.mark.parametrize(("encoding", "packer"), [("zstd", zstandard), ("gzip", gzip)])

@@ -53,7 +53,10 @@ def _error_in(message: Mapping[str, Any]) -> Turn | None:
         return None
     code, text = (str(message["error"].get(name) or f"error_{status}") for name in ("code", "message"))
     body = jsontext.loads(chat.DIALECT.error(status, code, text))
-    return Turn((), wire=Wire(api=chat.DIALECT.name, status=status, body=body), unread=True)
+    wire = Wire(api=chat.DIALECT.name, status=status, body=body)
+    if type(seconds := message["error"].get("retry_after")) in (int, float):
+        wire = replace(wire, headers={"retry-after": str(seconds)})
+    return Turn((), wire=wire, unread=True)
 
 
 def turn_of_response(response: Mapping[str, Any]) -> Turn | None:

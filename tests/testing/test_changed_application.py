@@ -1,15 +1,19 @@
 """What fails a test that has a recording of its own, and where its calls and keys go."""
 
+import asyncio
 import http.client
 import json
 import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
+import uvloop
 from support import turn
 from upstreams import Answer, answer_with, mock_upstream
 
@@ -39,6 +43,11 @@ exec(CLIENT, client := {})
 
 def ask(service, text, **fields):
     return client["ask"](text, service.url, service.environment["OPENAI_API_KEY"], **fields)
+
+
+def post(service, route, body):
+    headers = {"authorization": f"Bearer {service.environment['OPENAI_API_KEY']}"}
+    return httpx.post(service.base_url + route, json=body, headers=headers, trust_env=False, verify=False)
 
 
 @pytest.fixture
@@ -88,6 +97,75 @@ def test_a_failure_names_the_argument_that_allows_the_change(run):
         assert run(first, first, **options) == ["reply 0", "reply 1"]
 
 
+def test_a_fresh_pattern_that_is_added_later_gives_each_prompt_its_own_reply(run):
+    assert run("Order #9", "Order #1") == run("Order #3", "Order #4", fresh=r"#\d+") == ["reply 0", "reply 1"]
+
+
+def test_calls_that_are_made_together_are_saved_in_a_fixed_order(tmp_path):
+    def answer(seen):
+        arrived.release()
+        together.wait(20)
+        return answer_with(turn("Hi"))
+
+    arrived, together = threading.Semaphore(0), threading.Barrier(2)
+    with mock_upstream(answer) as upstream, ThreadPoolExecutor() as pool:
+        for prompts in ("ab", "ba"):
+            with replaying(tmp_path / prompts, record="once", upstream=upstream.url) as service:
+                calls = [(pool.submit(ask, service, prompt), arrived.acquire(timeout=20)) for prompt in prompts]
+                assert [call.result() for call, _ in calls] == ["Hi", "Hi"]
+    assert (tmp_path / "ab").read_bytes() == (tmp_path / "ba").read_bytes()
+
+
+def test_calls_on_another_route_are_due_in_their_order_too(tmp_path, model):
+    def embed(times):
+        with replaying(tmp_path / "calls.json", record="once") as service:
+            return [post(service, "/embeddings", {"input": "a"}).json() for _ in range(times)]
+
+    model.script += [Answer([b'{"error": "later"}'], 429), Answer([b'{"data": [1]}']), Answer([b'{"data": [2]}'])]
+    assert embed(3) == embed(3) == [{"error": "later"}, {"data": [1]}, {"data": [2]}]
+    with pytest.raises(AssertionError, match="more often than recorded, which was 3 times"):
+        embed(4)
+
+
+def test_another_api_or_an_invalid_request_is_named(run, tmp_path):
+    run("Go")
+    with pytest.raises(AssertionError, match="refused: `n` must be 1") as raised:
+        run("Go", fields={"n": 3})
+    assert "play_all" not in str(raised.value)
+    with (
+        pytest.raises(AssertionError, match=r"\(unsupported\) at turn 0: .* API chat, and is sent over responses"),
+        replaying(tmp_path / "calls.json", record="once") as service,
+    ):
+        post(service, "/responses", {"model": "m", "input": "Go"})
+
+
+def test_an_error_keeps_the_headers_by_which_clients_retry(tmp_path, model):
+    kept = {"retry-after": "7", "x-should-retry": "false"}
+    model.script.append(Answer([b"{}"], 429, {**kept, "retry-after-ms": "\xff", "set-cookie": "private"}))
+    for _ in range(2):
+        with replaying(tmp_path / "calls.json", record="once") as service:
+            body = {"messages": [{"role": "user", "content": "Go"}]}
+            error, reply = (post(service, "/chat/completions", body).headers for _ in range(2))
+    assert {name: error[name] for name in error if "retry" in name or "cookie" in name} == kept
+    assert (len(model.seen), "retry-after" in reply) == (2, False)
+
+
+def test_a_file_that_would_lack_a_call_is_not_saved(run, model, tmp_path):
+    model.script.append(Answer([b"{}"], 403))
+    with pytest.raises(AssertionError, match=r"could not be recorded\s+the upstream answered 403"):
+        run("Go", "Fall back")
+    assert not list(tmp_path.iterdir())
+
+
+def test_another_providers_key_has_a_stand_in_that_a_later_recording_trades(run, model, tmp_path, monkeypatch):
+    run("Go")
+    monkeypatch.setenv("OPENROUTER_API_KEY", KEY)
+    with replaying(tmp_path / "calls.json", record="none", play_all=False) as service:
+        stand_in = service.environment["OPENROUTER_API_KEY"]
+    with replaying(tmp_path / "other.json", record="once") as service:
+        assert (stand_in == KEY, client["ask"]("Go", service.url, stand_in)) == (False, "reply 1")
+
+
 def test_errors_replay_in_order_also_where_new_calls_are_recorded(run, model):
     model.script += [Answer([b'{"error": {"message": "no"}}'], status) for status in (429, 500)]
     for mode in ("once", "none", "new"):
@@ -97,12 +175,17 @@ def test_errors_replay_in_order_also_where_new_calls_are_recorded(run, model):
     assert run(*["Go"] * 5, record="all") == run(*["Go"] * 5) == ["a", "b", 502, 503, "reply 1"]
 
 
-def test_a_file_by_hand_can_hold_an_error(run, tmp_path):
-    said = [{"role": "assistant", "error": {"status": 503}}, {"role": "assistant", "content": "Back"}]
+def test_a_file_by_hand_can_hold_an_error(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("REPLAY_RECORD", "all")  # as when the whole suite is recorded again
+    said = [{"role": "assistant", "error": {"status": 503, "retry_after": 2}}, {"role": "assistant", "content": "Back"}]
     (tmp_path / "calls.json").write_text(json.dumps({"messages": [{"role": "user", "content": "Go"}, *said]}))
     assert run("Go", "Go") == [503, "Back"]
-    with pytest.raises(AssertionError, match="calls not made: 1"):
-        run("Go")
+    with (
+        pytest.raises(AssertionError, match=r"(?s)calls not made: 1.*If the change is meant, edit"),
+        replaying(tmp_path / "calls.json", record="once") as service,
+    ):
+        headers = post(service, "/chat/completions", {"messages": [{"role": "user", "content": "Go"}]}).headers
+    assert headers["retry-after"] == "2"
 
 
 def test_an_injected_fault_does_not_use_up_the_call(run):
@@ -157,16 +240,27 @@ def test_a_vendors_own_url_takes_no_other_vendors_calls():
     assert len(named_upstreams("http://127.0.0.1:9/v1")) == 4
 
 
-def test_a_connection_to_the_upstream_is_refused_and_fails_the_test(run, model, tmp_path):
+@pytest.mark.parametrize("record", ["none", None])
+def test_a_connection_to_the_upstream_is_refused_and_fails_the_test(run, model, tmp_path, record):
     run("Go")
     with (
         pytest.raises(AssertionError, match=f"tried to connect to 127.0.0.1:{model.server_port}"),
-        replaying(tmp_path / "calls.json", record="none") as service,
+        replaying(tmp_path / "calls.json", record=record) as service,
     ):
         ask(service, "Go")
+        for run_loop in (asyncio.run, uvloop.run):
+            with pytest.raises(PermissionError):
+                run_loop(asyncio.open_connection("127.0.0.1", model.server_port))
         with pytest.raises(PermissionError):
             client["ask"]("Go")
     assert (len(model.seen), client["ask"]("Go")) == (1, "reply 1")
+
+
+def test_a_service_of_our_own_is_no_upstream(monkeypatch):
+    with replaying() as first:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{first.url}/runs/a/v1")
+        with replaying():
+            assert httpx.get(f"{first.base_url}/models", trust_env=False, verify=False).is_success
 
 
 def test_in_ci_nothing_is_recorded_unless_asked(run, model, monkeypatch):
@@ -260,6 +354,15 @@ def test_the_marker_is_all_the_set_up(their_pytest, tmp_path, model):
     calls = len(model.seen)
     assert "'Guardrail'" in their_pytest("1 failed, 7 passed", BUG="1", CI="1")
     assert (calls, len(model.seen)) == (11, 11)
+
+
+def test_the_marker_finds_a_file_beside_its_test(their_pytest, tmp_path, model):
+    (folder := tmp_path / "inner").mkdir()
+    said = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "Gone"}]
+    (folder / "go.json").write_text(json.dumps({"messages": said}))
+    test = "@pytest.mark.replay('go.json')\ndef test_it():\n    assert ask('Go') == 'Gone'"
+    (folder / "test_inner.py").write_text(f"import pytest\nfrom client import ask\n{test}")
+    their_pytest("1 passed", "inner")
 
 
 @pytest.mark.agents

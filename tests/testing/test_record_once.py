@@ -77,7 +77,7 @@ def test_once_records_and_then_replays_strictly_and_new_adds_only_what_misses(tm
     with replaying(path, record="new", play_all=False, **options) as service:
         assert talk(service, "Mail ann@example.org", "Go on", "More") == ["reply 0", "reply 4", "reply 5"]
         assert (talk(service, "Roll"), talk(service, "Other")) == (["reply 2"], ["reply 6"])
-    assert replies_in(path) == [["reply 0", "reply 1", "reply 4", "reply 5"], ["reply 6"], ["reply 2"], ["reply 3"]]
+    assert replies_in(path) == [["reply 0", "reply 1", "reply 4", "reply 5"], ["reply 2"], ["reply 3"], ["reply 6"]]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_none_overrides_the_tests_mode_and_never_calls_the_upstream(tmp_path, up
 def test_a_run_that_got_only_errors_fails_and_saves_nothing(tmp_path):
     with (
         mock_upstream(lambda seen: Answer([b'{"error": {"message": "later"}}'], 429)) as busy,
-        pytest.raises(AssertionError, match=r"^the upstream answered only with errors$"),
+        pytest.raises(AssertionError, match=r"^the upstream answered only with errors\n"),
         replaying(tmp_path / "a.json", record="once", upstream=busy.url) as service,
     ):
         httpx.post(f"{service.base_url}/chat/completions", json=chat_body([user("Hi")]), trust_env=False)
