@@ -28,45 +28,47 @@ class FoundFile(NamedTuple):
     stamp: str  # it changes when the file does
 
 
-def find_files(paths: Sequence[Path], skip: Skip) -> dict[Path, FoundFile]:
-    files: dict[Path, FoundFile] = {}
-    by_real_name: dict[str, Path] = {}
+def find_files(paths: Sequence[Path], skip: Skip) -> dict[str, FoundFile]:
+    """By their paths as text. Making a `Path` of each would be most of what a look at unchanged files costs."""
+    files: dict[str, FoundFile] = {}
+    by_real_name: dict[str, str] = {}
     folders: set[str] = set()
-    for root in paths:
+    for root in map(str, paths):
         for path, real_name, status in _walk(root, folders, skip):
             first = by_real_name.setdefault(real_name, path)
-            if first is path or path is root:
-                files[first] = FoundFile(path is root, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+            if first not in files or path == root:
+                files[first] = FoundFile(path == root, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
     return files
 
 
-def _walk(root: Path, seen: set[str], skip: Skip) -> Iterator[tuple[Path, str, os.stat_result]]:
-    waiting: list[tuple[Path, str | None]] = [(root, None)]  # with its real name, unless it may be a link
+def _walk(root: str, seen: set[str], skip: Skip) -> Iterator[tuple[str, str, os.stat_result]]:
+    waiting = [(root, "", True, "")]  # each path, its name, whether it may be a link, and its folder's real name
     while waiting:
-        path, real_name = waiting.pop()
+        path, name, is_link, real_folder = waiting.pop()
         try:
-            mode = (status := path.stat()).st_mode
-            if path is not root and _is_left_out(path.name, stat.S_ISDIR(mode)):
+            mode = (status := os.stat(path)).st_mode  # noqa: PTH116
+            if _is_left_out(name, stat.S_ISDIR(mode)):
                 continue
-            real_name = real_name or os.path.realpath(path)
-            if stat.S_ISREG(mode) and path is not root and _UNFINISHED.fullmatch(path.name):
-                skip(path, "a temporary copy, by its name: name the file itself to have it read")
+            real_name = os.path.realpath(path) if is_link else f"{real_folder}/{name}"
+            if stat.S_ISREG(mode) and _UNFINISHED.fullmatch(name):
+                skip(Path(path), "a temporary copy, by its name: name the file itself to have it read")
             elif stat.S_ISREG(mode):
                 yield path, real_name, status
             elif not stat.S_ISDIR(mode):
-                if path is root:
-                    raise LogError(path, None, "is a pipe or a device: save its content to a file first")
-                skip(path, "not a regular file")
+                if path == root:
+                    raise LogError(Path(path), None, "is a pipe or a device: save its content to a file first")
+                skip(Path(path), "not a regular file")
             elif real_name not in seen:
                 seen.add(real_name)
                 with os.scandir(path) as entries:
-                    names = sorted(((entry.name, entry.is_symlink()) for entry in entries), reverse=True)
-                waiting += [(path / name, None if is_link else f"{real_name}/{name}") for name, is_link in names]
+                    inside = [(e.path.removeprefix("./"), e.name, e.is_symlink(), real_name) for e in entries]
+                waiting += sorted(inside, reverse=True)
         except OSError as error:
-            if path is root:
-                raise LogError(path, None, f"cannot be read: {error.strerror}") from None
+            cause = f"cannot be read: {error.strerror}"
+            if path == root:
+                raise LogError(Path(path), None, cause) from None
             is_gone = error.errno in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)  # or a link to nothing: no log is lost
-            skip(path, f"{'' if is_gone else f'{UNREADABLE}{path}: '}cannot be read: {error.strerror}")
+            skip(Path(path), cause if is_gone else f"{UNREADABLE}{path}: {cause}")
 
 
 def _is_left_out(name: str, is_folder: bool) -> bool:

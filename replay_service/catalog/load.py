@@ -53,10 +53,10 @@ def load(
     """Every trajectory under `paths`, one at a time and in a fixed order. Raises UserError, also for none at all."""
     settings = Settings(paths=tuple(paths), include_errored=include_errored, skip_damaged=skip_damaged)
     files = find_files(paths, lambda path, reason: report.skipped.append((path, reason)))
-    neighbours, known = LoadedFiles(files), report.read.total()
-    for path in progress(list(files)):
+    neighbours, known = LoadedFiles(map(Path, files)), report.read.total()
+    for path in progress(list(map(Path, files))):
         skipped = len(report.skipped)
-        found = trajectories_in(path, files[path].is_named, neighbours, report, settings)
+        found = trajectories_in(path, files[str(path)].is_named, neighbours, report, settings)
         if skip_damaged:  # a file that is skipped must not have been taken in part
             whole = list(found)
             found = iter([] if LoadReport(skipped=report.skipped[skipped:]).unread else whole)

@@ -37,38 +37,24 @@ class Sync:
             files = find_files(self._settings.paths, lambda path, reason: report.skipped.append((path, reason)))
             unlisted = len(report.unread)  # folders, mostly
             if kept := self._settings.catalog:
-                files = {path: file for path, file in files.items() if not _is_part_of(kept, path)}
-            neighbours = LoadedFiles(files)
+                files = {name: file for name, file in files.items() if not _is_part_of(kept, name)}
             known = catalog.sources()
-            stale = self._stale(files, known, neighbours, retries)
-            for name in stale & known.keys():
-                catalog.remove(Path(name))
-                del known[name]
-            for path in (path for path in files if str(path) in stale):
-                known[str(path)] = self._add(path, files[path], neighbours)
-                self.read += 1
-                if in_steps:
-                    catalog.save_progress()
-        self.removed = len(stale) - self.read
+            changed = {name for name, file in files.items() if name not in known or known[name].stamp != file.stamp}
+            changed |= known.keys() - files.keys()
+            failed = {name for name, source in known.items() if source.is_unread}
+            if changed or (failed and retries):
+                neighbours = LoadedFiles(map(Path, files))
+                stale = changed | failed | _affected(changed, known, neighbours)
+                for name in stale & known.keys():
+                    catalog.remove(Path(name))
+                    del known[name]
+                for name in filter(stale.__contains__, files):
+                    known[name] = self._add(Path(name), files[name], neighbours)
+                    self.read += 1
+                    if in_steps:
+                        catalog.save_progress()
+                self.removed = len(stale) - self.read
         self.unread = unlisted + sum(source.is_unread for source in known.values())
-
-    def _stale(
-        self, files: dict[Path, FoundFile], known: dict[str, Source], neighbours: LoadedFiles, retries: bool
-    ) -> set[str]:
-        stamps = {str(path): file.stamp for path, file in files.items()}
-        changed = {name for name, stamp in stamps.items() if name not in known or known[name].stamp != stamp}
-        changed |= known.keys() - stamps.keys()
-        failed = {name for name, source in known.items() if source.is_unread}
-        if not changed:
-            return failed if retries else set()
-        folders = {str(folder) for name in changed for folder in Path(os.path.realpath(name)).parents} if known else ()
-        others = {name: source for name, source in known.items() if source.reader and name not in changed}
-        affected = {
-            name
-            for name, source in others.items()
-            if source.folder in folders or _setting_of(Path(name), source.reader, neighbours) != source.setting
-        }
-        return changed | failed | affected
 
     def _add(self, path: Path, file: FoundFile, neighbours: LoadedFiles) -> Source:
         report, has_parent = self.report, False
@@ -93,8 +79,21 @@ class Sync:
         return source
 
 
-def _is_part_of(catalog: Path, path: Path) -> bool:
-    return path.name.startswith(catalog.name) and path.resolve() in [
+def _affected(changed: set[str], known: dict[str, Source], neighbours: LoadedFiles) -> set[str]:
+    """The unchanged logs that must be read again because of the changed files."""
+    if not changed or not known:
+        return set()
+    folders = {str(folder) for name in changed for folder in Path(os.path.realpath(name)).parents}
+    others = {name: source for name, source in known.items() if source.reader and name not in changed}
+    return {
+        name
+        for name, source in others.items()
+        if source.folder in folders or _setting_of(Path(name), source.reader, neighbours) != source.setting
+    }
+
+
+def _is_part_of(catalog: Path, name: str) -> bool:
+    return name.rpartition("/")[2].startswith(catalog.name) and Path(name).resolve() in [
         Path(f"{catalog.resolve()}{suffix}") for suffix in ("", "-wal", "-shm", "-lock", "-draft")
     ]
 

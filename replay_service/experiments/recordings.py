@@ -70,7 +70,7 @@ def are_those_of(sweep: Sweep, folder: SweepFolder, recordings: Recordings, warn
 
 
 def _files(settings: Settings) -> list[Path]:
-    return list(find_files(settings.paths, lambda path, reason: None))
+    return list(map(Path, find_files(settings.paths, lambda path, reason: None)))
 
 
 def _sha256_of(path: Path) -> str:
