@@ -7,10 +7,12 @@ import mmap
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from replay_service.errors import UserError
 from replay_service.settings import Settings
@@ -88,7 +90,7 @@ class LocalCounts:
 
 
 class RedisCounts:
-    """One thread talks to the server, so a worker's changes keep their order."""
+    """One thread talks to the server. All changes that wait go in one transaction, so a burst builds no queue."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -107,46 +109,75 @@ class RedisCounts:
             self._client.connection_pool.connection_class(**self._client.connection_pool.connection_kwargs)
         except (ValueError, TypeError):  # their texts may quote the password
             raise UserError("--deals must be a URL such as redis://HOST:6379/0, or rediss:// for TLS") from None
-        self._errors = redis.RedisError
         self._thread = ThreadPoolExecutor(1, "deals")
-        self._owed: Counter[int] = Counter()
-        self._failure, self._retry_at = "", 0.0
+        self._waiting: deque[_Change] = deque()
+        self._added: deque[Mapping[int, int]] = deque()
+        self._owed: Counter[int] = Counter()  # what was added, until the server has it. Only the thread uses this
+        self._failure = ""
 
     async def change(self, keys: Sequence[int], decide: Decide) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._thread, self._change, keys, decide)
+        if self._failure:  # or each call would sit through a timeout of its own
+            raise CountsUnreachable(self._failure)
+        self._waiting.append(change := _Change(keys, decide, Future()))
+        self._thread.submit(self._commit)
+        await asyncio.wrap_future(change.done)
 
     async def add(self, changes: Mapping[int, int]) -> None:
-        self._thread.submit(self._owed.update, changes)
-        self._thread.submit(self._change, [], lambda counts: {})
+        self._added.append(changes)
+        self._thread.submit(self._commit)
 
     def close(self) -> None:
         self._thread.shutdown()
         self._client.close()
 
-    def _change(self, keys: Sequence[int], decide: Decide) -> None:
-        if time.monotonic() < self._retry_at:  # or each waiting call would sit through a timeout of its own
-            raise CountsUnreachable(self._failure)
+    def _commit(self, is_retry: bool = False) -> None:
+        waiting = (self._waiting.popleft() for _ in range(len(self._waiting)))
+        batch = [change for change in waiting if change.done.set_running_or_notify_cancel()]
+        if is_retry or (not self._failure and (batch or self._added)):
+            names = {key: _name_of(key) for change in batch for key in change.keys}
+            try:
+                self._client.transaction(partial(self._apply, batch, names), *names.values())
+                self._owed.clear()
+                self._failure = ""
+            except Exception as error:  # whatever it is, no call may be left waiting
+                self._fail(f"the server of --deals cannot be used: {error}")
+        for change in batch:
+            if self._failure:
+                change.done.set_exception(CountsUnreachable(self._failure))
+            else:
+                change.done.set_result(None)
 
-        def transaction(pipeline: Any) -> None:
-            values = pipeline.mget(names) if keys else []
-            counts = {key: int(value or 0) + self._owed[key] for key, value in zip(keys, values, strict=True)}
-            changes = self._owed.copy()
-            changes.update(decide(counts))
-            pipeline.multi()
-            for key, change in (changes or {0: 0}).items():  # even a probe writes, which a full server refuses
-                pipeline.incrby(_name_of(key), change).expire(_name_of(key), _KEPT_SECONDS)
+    def _apply(self, batch: "list[_Change]", names: dict[int, str], pipeline: Any) -> None:
+        """It runs again if another worker has changed one of the counts meanwhile."""
+        values = pipeline.mget(names.values()) if names else []
+        stored = {key: int(value or 0) for key, value in zip(names, values, strict=True)}
+        while self._added:  # first, so that a reply that was taken back goes to its agent's retry
+            self._owed.update(self._added.popleft())
+        changes = self._owed.copy()
+        for keys, decide, _ in batch:
+            changes.update(decide({key: stored[key] + changes[key] for key in keys}))
+        pipeline.multi()
+        # Even a probe writes, which a full server refuses.
+        for key, amount in [change for change in changes.items() if change[1]] or [(0, 0)]:
+            pipeline.incrby(_name_of(key), amount).expire(_name_of(key), _KEPT_SECONDS)
 
-        names = list(map(_name_of, keys))
-        try:
-            self._client.transaction(transaction, *names)
-        except self._errors as error:
-            if not self._failure:
-                log.error("the server of --deals cannot be used: %s", error)
-            self._failure = f"the server of --deals cannot be used: {error}"
-            self._retry_at = time.monotonic() + _RETRY_SECONDS
-            raise CountsUnreachable(self._failure) from None
-        self._failure = ""
-        self._owed.clear()
+    def _fail(self, failure: str) -> None:
+        def retry() -> None:
+            with suppress(RuntimeError):  # the service has stopped
+                self._thread.submit(self._commit, is_retry=True)
+
+        if not self._failure:
+            log.error("%s", failure)
+        self._failure = failure
+        timer = threading.Timer(_RETRY_SECONDS, retry)
+        timer.daemon = True
+        timer.start()
+
+
+class _Change(NamedTuple):
+    keys: Sequence[int]
+    decide: Decide
+    done: Future[None]
 
 
 def _name_of(key: int) -> str:
