@@ -11,9 +11,10 @@ from replay_service.matching.counts import Counts, CountsUnreachable
 from replay_service.matching.finding import narrowed
 from replay_service.matching.query import Query
 from replay_service.memo import Memo
+from replay_service.settings import Settings
 
 _REMEMBERED_SESSIONS = 5000  # one that is forgotten here costs a look-up
-_HANG_UP_SECONDS = 0.01
+_LEAST_HOLD_SECONDS, _MOST_HOLD_SECONDS = 0.01, 0.25
 
 
 class Deal(NamedTuple):
@@ -24,8 +25,8 @@ class Deal(NamedTuple):
 class Dealer:
     """Each reply has a count, for each run label. A round is over when none of a request's replies is at 0."""
 
-    def __init__(self, counts: Counts, is_paced: bool) -> None:
-        self.counts, self._is_paced = counts, is_paced
+    def __init__(self, counts: Counts, settings: Settings) -> None:
+        self.counts, self._hold = counts, _hold_for(settings)
         self._noted: Memo[bool] = Memo(_REMEMBERED_SESSIONS)
 
     async def deal(self, query: Query, equals: list[Found]) -> Deal:
@@ -34,9 +35,9 @@ class Dealer:
             await self._note(query, equals[0])
             return Deal(equals[0])
         # An agent that hangs up and asks again at once may be here before its reply has been taken back.
-        if deal := await self._try(query, equals, may_start_round=not self._is_paced):
+        if deal := await self._try(query, equals, may_start_round=not self._hold):
             return deal
-        await asyncio.sleep(_HANG_UP_SECONDS)
+        await asyncio.sleep(self._hold)
         deal = await self._try(query, equals, may_start_round=True)
         assert deal
         return deal
@@ -84,6 +85,16 @@ class Dealer:
             except CountsUnreachable:
                 return  # its next call tries again
             self._noted.get(key, lambda: True)
+
+
+def _hold_for(settings: Settings) -> float:
+    """How long a busy worker has to notice a hang-up. Time that the first token would wait anyway costs nothing."""
+    if settings.engine or settings.timing == "recorded":
+        return _LEAST_HOLD_SECONDS
+    if not (settings.time_to_first_token or settings.inter_token_time or settings.fault):
+        return 0.0  # no reply is ever under way
+    earliest = settings.time_to_first_token / 1000 / settings.speed * (1 - settings.jitter)
+    return min(max(earliest / 2, _LEAST_HOLD_SECONDS), _MOST_HOLD_SECONDS)
 
 
 def _keys_of(query: Query, equals: list[Found]) -> list[int]:

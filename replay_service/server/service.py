@@ -16,7 +16,6 @@ from replay_service.pacing.engine_file import EngineSpec
 from replay_service.pacing.live_engine import LiveEngine
 from replay_service.pacing.pieces import load_tokenizer, split_builtin
 from replay_service.pacing.scheduler import Clock
-from replay_service.pacing.script import Pace
 from replay_service.recorder.calls import Recorder
 from replay_service.secrets import Secrets
 from replay_service.server.flushes import Flushes
@@ -58,9 +57,7 @@ class Service:
         spec = EngineSpec.read(settings.engine) if settings.engine else None
         metrics, dealer, recorder = Metrics(settings.workers), None, None
         if settings.paths and settings.on_repeat != "last":
-            pace = Pace.of(settings)
-            is_paced = bool(pace.recorded or pace.first_token or pace.inter_token or spec or settings.fault)
-            dealer = Dealer(cleanup.enter_context(closing(counts_for(settings))), is_paced)
+            dealer = Dealer(cleanup.enter_context(closing(counts_for(settings))), settings)
         live = LiveCatalog(settings, metrics, cleanup) if settings.paths else None
         split = load_tokenizer(settings.tokenizer, settings.trust_remote_code) if settings.tokenizer else split_builtin
         if engine := LiveEngine(spec, settings.speed, split) if spec else None:

@@ -44,6 +44,10 @@ def scene(tmp_path):
         yield Scene(tmp_path, cleanup)
 
 
+def client_of(url):
+    return httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=60)
+
+
 async def agent(client):
     """Follows whichever attempt it is dealt, to its end. Gives that attempt's number."""
     number = 0
@@ -61,7 +65,7 @@ def test_64_agents_get_64_attempts_also_when_a_replica_stops_midway(scene, tmp_p
     stopped = scene.replicas[0]
 
     async def jobs():
-        async with httpx.AsyncClient(base_url=scene.url, trust_env=False, verify=False, timeout=60) as client:
+        async with client_of(scene.url) as client:
             whole = await asyncio.gather(*(agent(client) for _ in range(64)))
             assert all(replica.metric("replay_requests_total", outcome="hit") > 64 for replica in scene.replicas)
             early = asyncio.gather(*(agent(client) for _ in range(32)))
@@ -73,6 +77,21 @@ def test_64_agents_get_64_attempts_also_when_a_replica_stops_midway(scene, tmp_p
             return whole, [*await early, *await during, *late]
 
     assert [Counter(dealt) for dealt in asyncio.run(jobs())] == [Counter(range(64))] * 2
+
+
+def test_agents_that_hang_up_and_retry_on_the_other_replica_still_get_64_attempts(scene):
+    body = chat_body(history(ATTEMPTS[0], 0), stream=True)
+
+    async def impatient(first, second):
+        async with first.stream("POST", "/v1/chat/completions", json=body):
+            pass
+        return await agent(second)
+
+    async def job():
+        async with client_of(scene.replicas[0].url) as one, client_of(scene.replicas[1].url) as other:
+            return await asyncio.gather(*(impatient(*pair) for pair in [(one, other), (other, one)] * 32))
+
+    assert Counter(asyncio.run(job())) == Counter(range(64))
 
 
 def test_a_replica_is_not_ready_while_valkey_is_away(scene):
@@ -97,7 +116,7 @@ def test_vllm_router_forwards_a_run_to_both_replicas(scene):
     )
 
     async def run():
-        async with httpx.AsyncClient(base_url=scene.url, trust_env=False, verify=False, timeout=60) as client:
+        async with client_of(scene.url) as client:
             await agent(client)
 
     asyncio.run(run())

@@ -165,7 +165,7 @@ def test_a_copy_under_way_is_no_attempt_and_a_closed_folder_is_counted(logs, mon
         assert (attempts_in(catalog), synced(catalog, settings).unread) == ({"rotated": 0}, 0)
 
         def scandir(path, real=os.scandir):  # root may open any folder
-            if path.name == "team":
+            if path.endswith("team"):
                 raise PermissionError(errno.EACCES, "Permission denied")
             return real(path)
 
@@ -251,6 +251,9 @@ def test_watching_follows_a_config_map_and_leaves_no_snapshot_open(logs, tmp_pat
         (logs / "..next").symlink_to(f"..{version}")
         (logs / "..next").replace(logs / "..data")
 
+    def is_open(catalog):
+        return hasattr(catalog, "_close") and catalog._close.alive and catalog._path == path  # or it is being made
+
     monkeypatch.setattr("replay_service.server.reloading._WATCH_SECONDS", 0.01)
     publish("old")
     (logs / "runs.jsonl").symlink_to("..data/runs.jsonl")
@@ -264,9 +267,7 @@ def test_watching_follows_a_config_map_and_leaves_no_snapshot_open(logs, tmp_pat
             assert server.http.get("/?q=go").status_code == 200
             publish("new")
             wait_until(lambda: text_of(server.chat(GO)) == "new")
-            wait_until(
-                lambda: sum(type(o) is Catalog and o._path == path and o._close.alive for o in gc.get_objects()) == 1
-            )
+            wait_until(lambda: sum(type(o) is Catalog and is_open(o) for o in gc.get_objects()) == 1)
     finally:
         gc.enable()
 
