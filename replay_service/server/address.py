@@ -1,9 +1,9 @@
 """What a request's path says: the optional prefixes that pin it, and the route after them."""
 
 import re
-from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from msgspec import Struct
 from starlette.types import Scope
 
 from replay_service.dialects import DIALECTS
@@ -12,9 +12,13 @@ from replay_service.dialects.base import Dialect
 _ADDRESS = re.compile(
     r"(?:/runs/([^/]+))?(?:/instances/([^/]+))?(?:/attempts/([^/]+))?(/v1(?:alpha|beta)?\d*)*(/.*|)", re.DOTALL
 )
+_ROUTES: list[tuple[re.Pattern[str], Dialect | None, Dialect | None]] = [
+    *((dialect.route, dialect, None) for dialect in DIALECTS),
+    *((dialect.counter.route, None, dialect) for dialect in DIALECTS if dialect.counter),
+]
 
 
-class Address(NamedTuple):
+class Address(Struct, frozen=True):
     run: str | None = None
     instance: str | None = None
     attempt: str | None = None
@@ -34,20 +38,12 @@ def address_of(scope: Scope) -> Address:
     found = _ADDRESS.fullmatch("/" + "/".join(path.split("/")[depth + 1 :]) if depth else path)
     if found is None:
         return Address()
-    run, instance, attempt = (value and unquote(value) for value in found.group(1, 2, 3))
+    run, instance, attempt = [value and unquote(value) for value in found.group(1, 2, 3)]
     route = "/" + found[5].strip("/")
-    calls = [(dialect, dialect.route.fullmatch(route)) for dialect in DIALECTS]
-    counts = [(dialect, dialect.counter.route.fullmatch(route)) for dialect in DIALECTS if dialect.counter]
-    dialect, counting = (next((dialect for dialect, match in tried if match), None) for tried in (calls, counts))
-    named = next((match.groupdict() for _, match in [*calls, *counts] if match), {})
-    return Address(
-        run=run,
-        instance=instance,
-        attempt=attempt,
-        version=found[4] or "",
-        route=route,
-        dialect=dialect,
-        counting=counting,
-        model=named.get("model") and unquote(named["model"]),
-        action=named.get("action"),
-    )
+    pinned = run, instance, attempt, found[4] or "", route
+    for pattern, dialect, counting in _ROUTES:
+        if match := pattern.fullmatch(route):
+            named = match.groupdict()
+            model = named.get("model")
+            return Address(*pinned, dialect, counting, model and unquote(model), named.get("action"))
+    return Address(*pinned)
