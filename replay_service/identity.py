@@ -6,8 +6,10 @@ Digests are xxh3, so they are the same in every process, and the catalog stores 
 import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress, count
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from replay_service import jsontext
@@ -15,6 +17,7 @@ from replay_service.trajectory import Fields, Message, ToolCall
 
 SYSTEM, USER, ASSISTANT, TOOL = b"suat"
 ROLE_LETTERS = {"system": SYSTEM, "user": USER, "assistant": ASSISTANT, "tool": TOOL}
+_ONLY = {role: bytes(letter == role for letter in range(256)) for role in ROLE_LETTERS.values()}  # for `translate`
 MASK = "\u2026"
 
 
@@ -50,7 +53,7 @@ def arguments_of(call: ToolCall) -> str:
         return call.arguments
 
 
-class History(NamedTuple):
+class History(Struct, frozen=True):
     """A request's messages by their digests. A message itself is read only where those differ."""
 
     roles: bytes  # a letter for each
@@ -69,11 +72,11 @@ class History(NamedTuple):
         return [self.message(position) for position in positions if role in (None, self.roles[position])]
 
     def with_role(self, role: int) -> list[int]:
-        return [position for position, letter in enumerate(self.roles) if letter == role]
+        return list(compress(count(), self.roles.translate(_ONLY[role])))
 
     def replies(self) -> list[int]:
         """Their identities."""
-        return [value for role, value in zip(self.roles, self.identities, strict=True) if role == ASSISTANT]
+        return list(compress(self.identities, self.roles.translate(_ONLY[ASSISTANT])))
 
     def opening(self) -> range:
         """The positions before the first reply."""

@@ -1,10 +1,26 @@
 """Caches for the request path, where the usual ones' locks would cost more than most of what they save."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 Source = TypeVar("Source")
 Value = TypeVar("Value")
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:
+        """As in Python 3.12. That of 3.11 has one lock for all instances, so a call in a thread holds up all others."""
+
+        def __init__(self, compute):
+            self._compute, self._name = compute, compute.__name__
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            value = instance.__dict__[self._name] = self._compute(instance)
+            return value
 
 
 class Memo(Generic[Value]):
@@ -40,7 +56,7 @@ class Memo(Generic[Value]):
                         values[place] = recent[key] = compute(sources[place]) if older is None else older
             finally:
                 self._age_if_full()
-        return cast("list[Value]", values)
+        return values  # type: ignore[return-value]
 
     def _age_if_full(self) -> None:
         if len(self._recent) >= self._size:

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -70,6 +70,7 @@ _MARK = re.compile(re.escape(REDACTED))
 _ESCAPE = re.compile(r'\\(?:u([0-9a-fA-F]{4})|([\\/"]))')
 _HIDING_ESCAPE = re.compile(r"\\(?:/|u00(?!3[cCeE])[2-7])")  # of a character that an ordinary key can have
 _SHORTEST_KEY = 8
+_SHORTEST_SHAPE = 20
 _DEEPEST_ESCAPING = 3  # JSON in a tool's arguments, in a request
 
 # Each call repeats its history, and the search is ten times slower than this. A piece ends with a string of the JSON.
@@ -103,7 +104,8 @@ class Secrets:
     def with_call(self, headers: Mapping[str, str], query: bytes) -> "Secrets":
         """Also the keys that came with a call. An agent that prints its environment sends them back as text."""
         fields = [*headers.items(), *parse_qsl(query.decode("latin-1"))] if query else headers.items()
-        return self.with_keys(key for name, value in fields if _is_credential(name) for key in _keys_in(name, value))
+        credentials = [(name, value) for name, value in fields if _is_credential(name)]
+        return self.with_keys(key for field in credentials for key in _keys_in(*field)) if credentials else self
 
     def removed(self, text: str) -> str:
         """`text` with a mark in place of each secret."""
@@ -125,7 +127,8 @@ class Secrets:
     def spans(self, text: str) -> list[Span]:
         """Where the secrets are, in order and apart."""
         found = self._key_spans(text, _DEEPEST_ESCAPING)
-        found += [match.span() for pattern in self.patterns for match in pattern.finditer(text) if match[0]]
+        for pattern in self.patterns:
+            found += [match.span() for match in pattern.finditer(text) if match[0]]
         return outside_marks(text, found)
 
     def may_be_in(self, data: bytes) -> bool:
@@ -159,7 +162,7 @@ class Secrets:
 
 def shaped_keys(text: str) -> Iterator[tuple[str, Span]]:
     """The kind and place of each secret that can be told by its looks."""
-    for kind, sign, pattern in _SHAPE_PATTERNS:
+    for kind, sign, pattern in _SHAPE_PATTERNS if len(text) >= _SHORTEST_SHAPE else ():
         if sign in text:
             for match in pattern.finditer(text):
                 before = text[max(0, match.start() - 64) : match.start()]
@@ -217,6 +220,7 @@ def _keys_in_url(url: str) -> Iterator[str]:
     yield from (value for name, value in parse_qsl(url.partition("?")[2]) if _is_credential(name))
 
 
+@lru_cache(256)
 def _is_credential(name: str) -> bool:
     return bool(_CREDENTIAL_FIELD.search(name)) and "idempotency" not in name.lower()
 

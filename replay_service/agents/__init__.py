@@ -56,11 +56,13 @@ PROFILES = (
 )
 _BY_NAME = {profile.name: profile for profile in PROFILES if not profile.hosts_agents}
 _BY_USER_AGENT = [(profile.user_agents, profile) for profile in PROFILES if profile.user_agents]
+_STATING_STATUS = [profile for profile in PROFILES if profile.status_readers]
+_BY_FILE_TOOL = {tool: [p for p in PROFILES if tool in p.file_tools] for each in PROFILES for tool in each.file_tools}
 _SIDE_CALL_DECLARATIONS = [profile.declares_side_call for profile in PROFILES if profile.declares_side_call]
 
 
 def _status_by_any(result: Message, tool: str) -> ToolStatus | None:
-    for profile in [profile for profile in PROFILES if tool in profile.file_tools] or PROFILES:
+    for profile in _BY_FILE_TOOL.get(tool, _STATING_STATUS):
         if status := profile.status_of(result, tool):
             return status
     return None

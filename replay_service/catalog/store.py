@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from fnmatch import fnmatchcase
 from itertools import count
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
@@ -395,7 +396,7 @@ class Catalog:
         ((roles, *columns),) = self._rows(
             "SELECT roles, identities, fields, places, turns FROM threads WHERE number = ?", call.thread
         )
-        identities, fields, places, turns = (memoryview(column).cast("q")[: call.size] for column in columns)
+        identities, fields, places, turns = [memoryview(column).cast("q")[: call.size] for column in columns]
 
         def message(position: int) -> Message:
             item = self.item(places[position])
@@ -433,11 +434,9 @@ class Catalog:
 
     def _found(self, condition: str, *values: object) -> list[Found]:
         query = f"SELECT summary, calls.* FROM calls CROSS JOIN recordings r ON r.number = recording WHERE {condition}"
-        found = (
-            Found(RecordedCall(*row), jsontext.loads_as(summary, Recording))
-            for summary, *row in self._rows(query, *values)
-        )
-        return sorted((each for each in found if each.recording.is_served), key=lambda each: each.call.number)
+        rows = sorted(self._rows(query, *values), key=itemgetter(1))
+        found = [Found(RecordedCall(*row[1:]), jsontext.loads_as(row[0], Recording)) for row in rows]
+        return [each for each in found if each.recording.is_served]
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._lock:

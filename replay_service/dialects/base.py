@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -43,7 +43,7 @@ class InvalidRequest(Exception):
         self.status = status
 
 
-class CallUrl(NamedTuple):
+class CallUrl(Struct, frozen=True):
     """What the URL adds to the body."""
 
     model: str | None = None

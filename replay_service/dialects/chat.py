@@ -164,7 +164,9 @@ def _is_filled(value: Any) -> bool:
 
 def content_parts(content: Any) -> list[Part]:
     text = text_of(content)
-    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+    if not isinstance(content, list):
+        return [Text(text)] if text else []
+    blocks = [block for block in content if isinstance(block, dict)]
     thinking = [block for block in blocks if block.get("type") == "thinking"]
     refusals = [block for block in blocks if block.get("type") == "refusal"]
     return [

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from itertools import takewhile
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from replay_service.agents import ANY_AGENT
 from replay_service.agents.profile import Profile
@@ -11,7 +12,7 @@ from replay_service.identity import TOOL, USER, History
 from replay_service.trajectory import Message
 
 
-class Alignment(NamedTuple):
+class Alignment(Struct, frozen=True):
     pairs: list[tuple[range | None, range | None]]  # a step of the request, and one of the recording
     is_compacted: bool = False  # the request's opening is a summary of the recorded steps that are in no pair
     cut_replies: int = 0  # that the request kept, and that are in no pair

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, partial
-from typing import NamedTuple
+from functools import partial
+from itertools import compress, count
+from operator import ne
+
+from msgspec import Struct
 
 from replay_service import jsontext
 from replay_service.agents import ANY_AGENT
@@ -17,13 +20,13 @@ from replay_service.matching.fresh import Renewal, ids_in, quotes, renewals_in
 from replay_service.matching.outcome import REPLY, Difference, Texts
 from replay_service.matching.query import Query
 from replay_service.matching.rules import Change, Rules, StepRole, name_of, texts_of
-from replay_service.memo import Memo
+from replay_service.memo import Memo, cached_property
 from replay_service.trajectory import Message, Turn
 
 _GONE = "a turn that the request lacks"
 
 
-class Verdict(NamedTuple):
+class Verdict(Struct, frozen=True):
     """What two steps or two contexts came to. A run sends the same ones again and again."""
 
     differences: tuple[Difference, ...]
@@ -80,15 +83,13 @@ class Comparison:
 
     def check_reply(self, reply: Turn) -> None:
         """Add what is wrong with serving `reply` to this request. Only the chosen turn needs that."""
-        self._add([*self._stale_values(reply), *self._tools_not_offered(reply)], self.call.turn)
+        if changes := [*self._stale_values(reply), *self._tools_not_offered(reply)]:
+            self._add(changes, self.call.turn)
 
     def _compare(self) -> None:
         call, sent, recorded = self.call, self.query.history, self.recorded
-        systems = [
-            (*map(side.identities.__getitem__, side.with_role(SYSTEM)), None)
-            for side in (sent, recorded)
-            if self._has_parts_of_system
-        ]
+        sides = (sent, recorded) if self._has_parts_of_system else ()
+        systems = [tuple(side.identities[position] for position in side.with_role(SYSTEM)) for side in sides]
         key = hash((self._basis, call.context, self.query.context, *systems))
         context = self._memo.get(key, lambda: Verdict(tuple(_placed(self._in_context(), 0, None))))
         self.differences += [difference._replace(turn=call.turn) for difference in context.differences]
@@ -98,24 +99,24 @@ class Comparison:
             self._add([Change("history", "the history", "(rewritten before this turn)", "(not rewritten)")], call.turn)
 
     def _compare_steps(self) -> None:
-        sent, recorded, pairs, with_fields = (
-            self.query.history,
-            self.recorded,
-            self.alignment.pairs,
-            "fields" not in self.lacks,
-        )
+        sent, recorded, pairs = self.query.history, self.recorded, self.alignment.pairs
+        with_fields = "fields" not in self.lacks
         situation = self._basis, self.recording.examples, self.alignment.is_compacted
         last_is_special = "end" if self.call.kind == "end" else "old output" in self.lacks
-        for step, (ours, theirs) in enumerate(pairs):
+        steps: Iterable[int] = range(len(pairs))
+        if sent.roles == recorded.roles:  # then the messages are paired too, and most steps need no look
+            changed = [*compress(count(1), map(ne, sent.identities, recorded.identities))]
+            changed += compress(count(1), map(ne, sent.fields, recorded.fields)) if with_fields else ()
+            steps = sorted({sent.roles.count(ASSISTANT, 0, size) for size in changed})
+        for step in steps:
+            ours, theirs = pairs[step]
             if ours is None or theirs is None:
                 self.differences += _placed([Change("history", _GONE if theirs else REPLY)], self._turn_of(step), step)
                 continue
             now, then = sent.identities[ours.start : ours.stop], recorded.identities[theirs.start : theirs.stop]
             if with_fields:
-                now, then = (
-                    now + sent.fields[ours.start : ours.stop],
-                    then + recorded.fields[theirs.start : theirs.stop],
-                )
+                now += sent.fields[ours.start : ours.stop]
+                then += recorded.fields[theirs.start : theirs.stop]
             if now == then:
                 continue
             turn, is_last = self._turns[theirs.start] if theirs else 0, step == len(pairs) - 1
@@ -125,8 +126,11 @@ class Comparison:
             self.differences += verdict.differences
             self.renewals += verdict.renewals
             if is_last and step and Difference("history", turn, REPLY, step) not in verdict.differences:
-                failed = [result for result in self.results if result.diverged]
-                self._add([Change("tool_status", r.where, r.recorded.text, r.observed.text) for r in failed], turn)
+                for result in self.results:
+                    if result.diverged:
+                        self._add(
+                            [Change("tool_status", result.where, result.recorded.text, result.observed.text)], turn
+                        )
 
     def _verdict_on(self, step: int, ours: range, theirs: range) -> Verdict:
         differences = _placed(self._in_step(step), self._turn_of(step), step)

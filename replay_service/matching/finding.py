@@ -1,7 +1,6 @@
 """Step 1: find the recorded calls that may answer a request. Leniency here excuses nothing: all is compared later."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any, TypeVar
 
 from replay_service.agents import ANY_AGENT
@@ -13,6 +12,7 @@ from replay_service.matching import side_calls
 from replay_service.matching.aligning import is_bare, may_be_compacted
 from replay_service.matching.excuses import with_marks_of
 from replay_service.matching.query import Query
+from replay_service.memo import cached_property
 from replay_service.trajectory import OTHER_API
 
 Item = TypeVar("Item")
@@ -126,6 +126,8 @@ class Finder:
 
     def _in_pin(self, found: list[Found]) -> list[Found]:
         """What was recorded under no task is open to all that have nothing of their own."""
+        if not found:
+            return found
         is_route = self._query.request.api == OTHER_API
         found = [each for each in found if (each.call.kind == "route") == is_route]
         own = [each for each in found if self.is_pinned(each.recording)]

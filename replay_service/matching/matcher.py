@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
@@ -85,10 +85,8 @@ class Matcher:
             contest.enter(finder.same_outline())
         if contest.best_has(DIVERGENCES) or contest.best_is_end:
             contest.enter(finder.after_last_reply())
-        if (
-            contest.best_has(["history"]) and not self._may_be_live
-        ):  # a real model's reply may start like a recorded one
-            contest.enter(f for f in finder.before_cut_replies() if self._compare(query, f).alignment.cut_replies)
+        if contest.best_has(["history"]) and not self._may_be_live:  # a live reply may start like a recorded one
+            contest.enter([f for f in finder.before_cut_replies() if self._compare(query, f).alignment.cut_replies])
         if not contest.leaders or contest.lacks_last_reply:
             contest.enter(finder.at_count())
         return self._choose(contest, finder, deals) if contest.leaders else self._unknown(query, finder)
@@ -110,17 +108,16 @@ class Matcher:
         query, equals = contest.query, contest.equals()
         first = contest.comparison(equals[-1])
         if first.call.kind in ("main", "end") and side_calls.stands_in_for(first, self.catalog):
-            contest = _Contest(
-                query, self.catalog, self._compare
-            )  # a side call gets its recorded reply or a miss, and never a main turn
-            contest.enter(found for found in finder.after_last_reply() if found.call.kind == "side")
+            # A side call gets its recorded reply or a miss, and never a main turn.
+            contest = _Contest(query, self.catalog, self._compare)
+            contest.enter([found for found in finder.after_last_reply() if found.call.kind == "side"])
             if not (equals := contest.equals()):
                 outcome = self._outcome(first).missed("side_call", _UNRECORDED_SIDE_CALL)
                 outcome.turn, outcome.call, outcome.results = len(query.replies), None, tuple
                 return outcome
         ledger = self._ledger if deals else None
-        equals = equals if ledger else _without_cured_errors(equals, keeps_later=deals)
-        has_choice = len({found.call.answer for found in equals}) > 1
+        equals = equals if ledger or len(equals) == 1 else _without_cured_errors(equals, keeps_later=deals)
+        has_choice = len(equals) > 1 and len({found.call.answer for found in equals}) > 1
         will_fail = ledger and self._is_strict and first.differences  # and a difference says more than `ambiguous`
         if has_choice and not will_fail and len(names := _tasks_among(equals, first)) > 1:
             some = ", ".join(repr(name[:60]) for name in names[:3])
@@ -198,15 +195,20 @@ class _Contest:
         self.query, self._catalog, self._compare = query, catalog, partial(compare, query)
         self.leaders: list[Found] = []
         self._weight: tuple[int, ...] = ()
+        self._kinds: set[Kind] = set()  # of the leaders' differences
         self._entered: set[int] = set()
         self._comparisons: dict[Hashable, Comparison] = {}
 
-    def enter(self, candidates: Iterable[Found]) -> None:
-        new = [found for found in candidates if found.call.number not in self._entered]
-        self._entered.update(found.call.number for found in new)
-        if len(new) == 1 and not self.leaders:
-            self.leaders = new
-            return
+    def enter(self, candidates: Sequence[Found]) -> None:
+        if new := [found for found in candidates if found.call.number not in self._entered]:
+            self._entered.update([found.call.number for found in new])
+            if self.leaders or len(new) > 1:
+                self._weigh(new)
+            else:
+                self.leaders = new
+            self._kinds = {difference.kind for difference in self._alike(self.leaders[0]).differences}
+
+    def _weigh(self, new: list[Found]) -> None:
         self._weight = self._weight or (_weight_of(self._alike(self.leaders[0])) if self.leaders else ())
         for group in self._by_shared_results(new):
             for found in group:
@@ -223,14 +225,13 @@ class _Contest:
         history, groups = self.query.history, defaultdict[int, list[Found]](list)
         results = {history.identities[position] for position in history.with_role(TOOL)}
         for found in candidates:
-            groups[
-                len(results.intersection(self._catalog.history(found.call).history.identities)) if results else 0
-            ].append(found)
+            recorded = self._catalog.history(found.call).history.identities if results else ()
+            groups[len(results.intersection(recorded))].append(found)
         return [groups[shared] for shared in sorted(groups, reverse=True)]
 
     def best_has(self, kinds: Sequence[Kind]) -> bool:
         """Also if there is no candidate yet."""
-        return not self.leaders or any(found.kind in kinds for found in self._alike(self.leaders[0]).differences)
+        return not self.leaders or not self._kinds.isdisjoint(kinds)
 
     @property
     def best_is_end(self) -> bool:
@@ -238,12 +239,16 @@ class _Contest:
 
     @property
     def lacks_last_reply(self) -> bool:
+        if "history" not in self._kinds:
+            return False
         best = self._alike(self.leaders[0])
         last = len(best.alignment.pairs) - 1
         return any(found.where == REPLY and found.step == last for found in best.differences)
 
     def equals(self) -> list[Found]:
         """The leaders that nothing tells apart, in the order of loading."""
+        if len(self.leaders) == 1:
+            return self.leaders
         leaders = sorted(self.leaders, key=lambda found: found.call.number)
         if len({found.call.answer for found in leaders}) > 1:
             likeness = [_likeness_of(self._alike(found)) for found in leaders]

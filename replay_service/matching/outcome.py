@@ -26,7 +26,7 @@ class Difference(NamedTuple):
     step: int | None = None  # of the request's history. None for what is the same at every turn, such as the model
 
 
-class Texts(NamedTuple):
+class Texts(Struct, frozen=True):
     """Both sides of a difference. They quote prompts, so no log gets them."""
 
     difference: Difference
@@ -34,7 +34,7 @@ class Texts(NamedTuple):
     sent: str
 
 
-class Nearest(NamedTuple):
+class Nearest(Struct, frozen=True):
     recording: Recording
     call: RecordedCall | None = None
     texts: Sequence[Texts] = ()

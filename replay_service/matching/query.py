@@ -1,7 +1,6 @@
 """One request as the matcher and the recorder see it."""
 
 from collections.abc import Mapping
-from functools import cached_property
 
 from msgspec import Struct
 
@@ -10,6 +9,7 @@ from replay_service.agents.profile import Profile
 from replay_service.catalog.keys import Keys
 from replay_service.dialects.base import Request
 from replay_service.identity import History, digest
+from replay_service.memo import cached_property
 from replay_service.trajectory import Attachment, Message
 
 

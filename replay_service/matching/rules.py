@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from replay_service import jsontext
@@ -43,7 +44,7 @@ class Change(NamedTuple):
     is_of_next_turn: bool = False  # it was new in the request that followed its step's reply
 
 
-class StepRole(NamedTuple):
+class StepRole(Struct, frozen=True):
     """What a step is to its history."""
 
     has_reply: bool

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from replay_service.agents import ANY_AGENT
 from replay_service.agents.profile import (
@@ -23,7 +24,7 @@ class Played(Message, frozen=True):
     statuses: tuple[ToolStatus | None, ToolStatus | None] = (None, None)  # then and now
 
 
-class ToolResult(NamedTuple):
+class ToolResult(Struct, frozen=True):
     """One tool result, then and now. A status of None is unknown."""
 
     call: ToolCall | None  # None where the command sits in the reply's text
@@ -49,8 +50,9 @@ def paired(
     recorded_reply: Message | None, recorded: Sequence[Message], reply: Message | None, observed: Sequence[Message]
 ) -> Iterator[tuple[ToolCall | None, Message | None, Message | None, str]]:
     """Each call with its result then and now, whatever order the results came in, and its place in words."""
-    then, now = ([message for message in tail if message.role == "tool"] for tail in (recorded, observed))
-    calls_then, calls_now = (message.calls if message else () for message in (recorded_reply, reply))
+    then = [message for message in recorded if message.role == "tool"]
+    now = [message for message in observed if message.role == "tool"]
+    calls_then, calls_now = recorded_reply.calls if recorded_reply else (), reply.calls if reply else ()
     sent_calls = calls_now if len(calls_now) == len(calls_then) else calls_then
     for number, (call, sent) in enumerate(zip(calls_then, sent_calls, strict=True), 1):
         where = f"the result of {call.name}{f' (call {number})' if len(calls_then) > 1 else ''}"
@@ -98,6 +100,8 @@ def _statuses(
     then = agent.status_of(recorded, tool)
     is_alike = observed is recorded and caller in (agent, ANY_AGENT)
     now = then if is_alike else _observed_status(recorded, observed, tool, agent, caller)
+    if then and now:
+        return then, now
     # Some agents say only when a call failed. Silence then means success, but only if
     # the recorded failure is one that would have shown in a request.
     visible = then is not None or not recorded.text
