@@ -266,6 +266,10 @@ class Settings:
         return settings
 
     @property
+    def is_paced(self) -> bool:
+        return bool(self.timing == "recorded" or self.time_to_first_token or self.inter_token_time or self.engine)
+
+    @property
     def forwards(self) -> bool:
         return "forward" in (self.on_miss, self.on_divergence) or self.live_from is not None
 

@@ -126,11 +126,9 @@ class Comparison:
             self.differences += verdict.differences
             self.renewals += verdict.renewals
             if is_last and step and Difference("history", turn, REPLY, step) not in verdict.differences:
-                for result in self.results:
-                    if result.diverged:
-                        self._add(
-                            [Change("tool_status", result.where, result.recorded.text, result.observed.text)], turn
-                        )
+                for each in self.results:
+                    if each.diverged:
+                        self._add([Change("tool_status", each.where, each.recorded.text, each.observed.text)], turn)
 
     def _verdict_on(self, step: int, ours: range, theirs: range) -> Verdict:
         differences = _placed(self._in_step(step), self._turn_of(step), step)

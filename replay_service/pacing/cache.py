@@ -12,6 +12,7 @@ from cachetools import LRUCache
 
 from replay_service.dialects.base import Dialect, Reply, Split
 from replay_service.dialects.rendering import Form, Rendered, render, texts_of
+from replay_service.pacing.pieces import split_roughly
 
 # By a reply's characters. A short one takes about a millisecond, and handing it to a thread would add a tenth.
 _SHORT_REPLY, _LONG_REPLY = 4000, 40_000
@@ -33,6 +34,8 @@ class Rendering(NamedTuple):
     def of(cls, rendered: Rendered) -> "Rendering":
         """An event with no token goes out with the next token, or with the last, unless its time was recorded."""
         events, counts = zip((b"", 0), *rendered.events, strict=True)  # a stream may have no event
+        if not rendered.streamed:
+            return cls(events[1], [len(events[1])], [counts[1]], False, rendered.content_type, rendered.status, ())
         is_step = [False, *[True] * len(rendered.gaps_ms)] if rendered.gaps_ms else counts
         body = b"".join(events)
         ends, totals = (array("q", compress(accumulate(sizes), is_step)) for sizes in (map(len, events), counts))
@@ -47,8 +50,8 @@ class Rendering(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, split: Split, cache_bytes: int, with_recorded_events: bool) -> None:
-        self._split, self._with_recorded_events = split, with_recorded_events
+    def __init__(self, split: Split, cache_bytes: int, is_paced: bool, with_recorded_events: bool) -> None:
+        self._split, self._is_paced, self._with_recorded_events = split, is_paced, with_recorded_events
         self._cache: LRUCache[Hashable, Rendering] = LRUCache(cache_bytes, _size_of)
         self._lock = threading.Lock()
         self._under_way: dict[Hashable, asyncio.Future[Rendering]] = {}
@@ -56,7 +59,8 @@ class Renderer:
         self._usual, self._long = ThreadPoolExecutor(1, "render"), ThreadPoolExecutor(1, "render-long")
 
     def render(self, dialect: Dialect, reply: Reply, form: Form) -> Rendering:
-        return Rendering.of(render(dialect, reply, form, self._split, self._with_recorded_events))
+        split = self._split if form.stream or self._is_paced else split_roughly  # which only a metric then depends on
+        return Rendering.of(render(dialect, reply, form, split, self._with_recorded_events))
 
     async def cached(self, dialect: Dialect, reply: Reply, form: Form, edits: Hashable = ()) -> Rendering:
         """`edits` tells apart the replies that were made from one recorded turn."""

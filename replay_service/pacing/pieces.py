@@ -12,12 +12,18 @@ from replay_service.errors import UserError
 from replay_service.jsontext import without_surrogates
 from replay_service.pacing.words import remembering_words
 
+CHARACTERS_PER_TOKEN = 4
 _TOKEN = re.compile(r" ?[A-Za-z]{1,8}| ?[0-9]{1,3}| ?[!-/:-@\[-`{-~]{1,2}|\s{1,16}(?!\S)| ?.", re.DOTALL)
 
 
 def split_builtin(text: str) -> list[Piece]:
     """Roughly a BPE tokenizer's cuts: short words, up to three digits, any other character alone."""
     return list(zip(_TOKEN.findall(text), repeat(1)))
+
+
+def split_roughly(text: str) -> list[Piece]:
+    """One piece, with an estimate of its tokens."""
+    return [(text, -(-len(text) // CHARACTERS_PER_TOKEN))]
 
 
 def split_at(text: str, offsets: Sequence[tuple[int, int]]) -> list[Piece]:

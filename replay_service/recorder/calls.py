@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _MOST_REMEMBERED_READS = 10_000
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class ObservedRequest:
     method: str
     route: str

@@ -9,6 +9,7 @@ from starlette.types import Scope
 from replay_service.dialects import DIALECTS
 from replay_service.dialects.base import Dialect
 
+_SCOPE_KEY = "replay_service.address"
 _ADDRESS = re.compile(
     r"(?:/runs/([^/]+))?(?:/instances/([^/]+))?(?:/attempts/([^/]+))?(/v1(?:alpha|beta)?\d*)*(/.*|)", re.DOTALL
 )
@@ -31,6 +32,11 @@ class Address(Struct, frozen=True):
 
 
 def address_of(scope: Scope) -> Address:
+    address: Address = scope.get(_SCOPE_KEY) or scope.setdefault(_SCOPE_KEY, _read(scope))
+    return address
+
+
+def _read(scope: Scope) -> Address:
     """From the undecoded path, in which an id's own slashes can be told from the others."""
     mount = scope.get("root_path", "")
     depth = mount.rstrip("/").count("/") if mount and scope["path"].startswith(mount) else 0

@@ -55,8 +55,19 @@ def standalone_app(paths: Iterable[str | os.PathLike[str]], options: Mapping[str
     return app
 
 
-def app_of(worker: Worker, direct: bool = False, listening_on: str | None = None) -> FastAPI:
-    """`direct`: replies will go round the middleware, so FastAPI's own telemetry would not see them."""
+def app_of(worker: Worker, listening_on: str | None = None) -> FastAPI:
+    app = _pages_of(worker)
+    app.add_middleware(_Dispatch, routes=app.routes, worker=worker, listening_on=listening_on)
+    return app
+
+
+def direct_app_of(worker: Worker, listening_on: str) -> ASGIApp:
+    """Calls go round FastAPI altogether, as their replies do. Its telemetry would see only the pages, and is off."""
+    pages = _pages_of(worker, telemetry={"tracing": False, "metrics": False, "logs": False})
+    return _Dispatch(pages, pages.routes, worker, listening_on)
+
+
+def _pages_of(worker: Worker, **options: Any) -> FastAPI:
     app = _DescribedApp(
         title="replay-service",
         version=version("replay-service"),
@@ -64,20 +75,19 @@ def app_of(worker: Worker, direct: bool = False, listening_on: str | None = None
         redoc_url=None,
         redirect_slashes=False,
         lifespan=lambda _: worker.running(),
-        telemetry={"tracing": False, "metrics": False, "logs": False} if direct else None,
+        **options,
     )
     add_viewer(app, worker)
     _add_service_routes(app, worker)
-    access = Access(worker.service.settings, listening_on)
-    app.add_middleware(_Dispatch, routes=app.routes, access=access, calls=CallHandler(worker))
     return app
 
 
 class _Dispatch:
     """ASGI middleware that every request passes. Calls skip FastAPI's router, which costs as much as matching."""
 
-    def __init__(self, app: ASGIApp, routes: list[BaseRoute], access: Access, calls: CallHandler) -> None:
-        self._pages, self._routes, self._access, self._calls = app, routes, access, calls
+    def __init__(self, app: ASGIApp, routes: list[BaseRoute], worker: Worker, listening_on: str | None) -> None:
+        self._pages, self._routes = app, routes
+        self._access, self._calls = Access(worker.service.settings, listening_on), CallHandler(worker)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

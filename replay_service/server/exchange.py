@@ -32,8 +32,6 @@ def header_value(text: str) -> bytes:
 
 
 class Exchange:
-    __slots__ = ("_receive", "_secrets", "address", "headers", "instance", "metrics", "scope", "share", "transport")
-
     def __init__(
         self, scope: Scope, receive: Receive, transport: Transport, limits: Limits, metrics: Metrics, secrets: Secrets
     ) -> None:
@@ -42,26 +40,17 @@ class Exchange:
         self.address = address_of(scope)
         self.instance: str | None = None  # the id of the recording that it matched, under which it is recorded
         self.headers: dict[str, str] = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
+        self.is_model_call = self.address.dialect is not None and scope.get("method") == "POST"
+        self.dialect = self.address.dialect or self.address.counting or self._hinted_dialect()  # that of the answer
+        self.api = self.dialect.name if self.is_model_call else OTHER_API  # its label in the metrics
 
-    @property
-    def is_model_call(self) -> bool:
-        return self.address.dialect is not None and self.scope.get("method") == "POST"
+    def _hinted_dialect(self) -> Dialect:
+        return next((dialect for dialect in DIALECTS if dialect.vendor.telltale_header in self.headers), DIALECTS[0])
 
     @property
     def is_telemetry(self) -> bool:
         routes = () if self.address.dialect else ANY_AGENT.telemetry_routes
         return any(re.fullmatch(route, self.address.route) for route in routes)
-
-    @property
-    def api(self) -> str:
-        """Its label in the metrics."""
-        return self.dialect.name if self.is_model_call else OTHER_API
-
-    @property
-    def dialect(self) -> Dialect:
-        """The API in whose shape this request is answered."""
-        hinted = (dialect for dialect in DIALECTS if dialect.vendor.telltale_header in self.headers)
-        return self.address.dialect or self.address.counting or next(hinted, DIALECTS[0])
 
     @property
     def secrets(self) -> Secrets:

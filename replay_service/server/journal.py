@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import os
-import queue
 import socket
 import tempfile
 import threading
 import uuid
+from collections import deque
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -137,7 +137,7 @@ class Journal:
         with suppress(OSError):  # the disk has filled since the start. This worker serves, and counts what it drops
             self._append(b"")
         self._metrics, self._is_busy = metrics, False
-        self._waiting: queue.Queue[journal.JournalCall] = queue.Queue(_MOST_WAITING)
+        self._waiting: deque[journal.JournalCall] = deque()
         self._refused = 0  # written by the event loop alone
         self._refusals_seen = 0
         self._missing = 0
@@ -147,10 +147,10 @@ class Journal:
         self._thread.start()
 
     def add(self, call: journal.JournalCall) -> None:
-        try:
-            self._waiting.put_nowait(call)
+        if len(self._waiting) < _MOST_WAITING:
+            self._waiting.append(call)
             self._metrics.count("journal_in")
-        except queue.Full:
+        else:
             self._refused += 1
 
     async def flush(self) -> None:
@@ -167,12 +167,12 @@ class Journal:
 
     def _write_until_closed(self) -> None:
         while not self._closing.wait(_BATCH_SECONDS):
-            self._write_waiting(expects_more=not self._waiting.empty())
+            self._write_waiting(expects_more=bool(self._waiting))
 
     def _write_waiting(self, expects_more: bool = False) -> None:
         with self._writing:
             is_busy = expects_more or self._metrics.has_streams()
-            lines = [journal.JournalLine(call=self._waiting.get_nowait()) for _ in range(self._waiting.qsize())]
+            lines = [journal.JournalLine(call=self._waiting.popleft()) for _ in range(len(self._waiting))]
             refused, calls = self._refused - self._refusals_seen, len(lines)
             self._refusals_seen += refused
             self._drop(refused, "its disk is too slow")

@@ -14,7 +14,7 @@ import uvicorn
 import uvloop
 
 from replay_service.pacing.scheduler import Clock, LoopClock
-from replay_service.server.app import app_of
+from replay_service.server.app import app_of, direct_app_of
 from replay_service.server.limits import Limits
 from replay_service.server.service import Service, Worker
 from replay_service.server.stalls import StalledReaders
@@ -97,7 +97,7 @@ class WorkerServer(uvicorn.Server):
     async def _work(self, listener: socket.socket) -> None:
         with ExitStack() as cleanup:
             self._worker = Worker.start(self._service, self._clock, cleanup)
-            self.config.app = app_of(self._worker, self._direct, listener.getsockname()[0])
+            self.config.app = (direct_app_of if self._direct else app_of)(self._worker, listener.getsockname()[0])
             self.config.http = _connection_factory(self._direct, self._worker.limits)
             async with self._worker.running():
                 await self.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_PER_PASS - 1))])

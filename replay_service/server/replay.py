@@ -21,6 +21,7 @@ from replay_service.matching.policy import Action, action_for, as_counted, name_
 from replay_service.matching.query import Query
 from replay_service.pacing.cache import Renderer
 from replay_service.pacing.engine import Work
+from replay_service.pacing.pieces import CHARACTERS_PER_TOKEN
 from replay_service.pacing.scheduler import Clock
 from replay_service.pacing.script import Pace, Script
 from replay_service.pacing.work import with_output
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
 _LARGE_BODY_BYTES = 1 << 20  # read in a thread, so that other streams' tokens go out meanwhile
 _LONGEST_MODEL = 500  # every event repeats it
 _LONGEST_KEY = 500  # of one that comes from a request, and goes into headers and logs
-_CHARACTERS_PER_TOKEN = 4
 _FAULT_CODES = {"429": "rate_limit_exceeded", "500": "server_error", "503": "service_unavailable"}
 
 
@@ -61,16 +61,9 @@ class _Decision(Struct):
     action: Action
     reply: Reply
     fault: FaultKind | Literal["too_long"] | None  # too long: the prompt is larger than the engine's pool
-    work: Work | None = None
-
-    @property
-    def name(self) -> str:
-        return "fault" if self.fault else name_of(self.outcome, self.action)
-
-    @property
-    def is_answered(self) -> bool:
-        """After a stall the reply still arrives. After any other fault the agent asks again, and is counted then."""
-        return self.fault in (None, "stall")
+    work: Work | None
+    name: str  # as in X-Replay-Outcome
+    is_answered: bool  # also after a stall. After any other fault the agent asks again, and is counted then
 
 
 class _Plan(Struct):
@@ -94,7 +87,7 @@ class Replayer:
         live.follow(self._follow)
         self._pace, self._player = Pace.of(settings), Player(clock, service.engine)
         self._pool_tokens = service.engine.spec.pool_tokens if service.engine else 0
-        self._renderer = Renderer(service.split, settings.cache_bytes, self._pace.recorded)
+        self._renderer = Renderer(service.split, settings.cache_bytes, settings.is_paced, self._pace.recorded)
         self._faults = Faults(settings.fault_rates, settings.seed) if settings.fault else None
 
     async def answer(self, exchange: Exchange, body: bytes | None = None) -> None:
@@ -124,7 +117,7 @@ class Replayer:
         if outcome.name == "hit" and outcome.reply and outcome.reply.usage:
             return outcome.reply.usage.prompt_tokens
         characters = sum(len(m.text) + sum(len(call.arguments) for call in m.calls) for m in request.messages)
-        return max(1, characters // _CHARACTERS_PER_TOKEN)
+        return max(1, characters // CHARACTERS_PER_TOKEN)
 
     def close(self) -> None:
         self._renderer.close()
@@ -213,9 +206,12 @@ class Replayer:
             fault = "too_long"
         elif action == "continue" and self._faults:
             fault = self._faults.draw(observed.pin.run, reply.id)
-        if ledger and outcome.call and action != "forward" and fault in (None, "stall"):
+        is_answered = fault in (None, "stall")
+        if ledger and outcome.call and action != "forward" and is_answered:
             ledger.note(outcome.call, was_played=action == "continue")
-        return _Decision(observed, request, as_counted(outcome, action, self._settings), action, reply, fault, work)
+        outcome = as_counted(outcome, action, self._settings)
+        name = "fault" if fault else name_of(outcome, action)
+        return _Decision(observed, request, outcome, action, reply, fault, work, name, is_answered)
 
     async def _account(self, exchange: Exchange, decision: _Decision, started: float) -> tuple[str, JournalCall | None]:
         """Count and report the call. Gives the message for an error, and the journal's entry."""
