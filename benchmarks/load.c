@@ -1,15 +1,12 @@
 /* Keeps N calls under way against 127.0.0.1, checks their text, and prints how late their tokens came.
  * It is C so that one core of it outruns one core of any server under test.
  *
- *   load [-a chat|responses|messages] [-1] [-s] [-h PERCENT] PORT REQUESTS CONNECTIONS SECONDS GAP_MS
+ *   load [-1] PORT REQUESTS CONNECTIONS SECONDS GAP_MS
  *
- *   -a  the API of the requests; only chat may be asked without "stream"
  *   -1  ask no request twice: stop early if they run out. With GAP_MS 0 there is then no ramp
- *   -s  give each call a session id of its own
- *   -h  hang up on this share of calls, at a random token
  *
- * REQUESTS has one body a line, and REQUESTS.texts the text of each reply, with tabs between them where several are
- * right. Each token is compared as it comes, so a reply that is cut short by a hang-up or by the end is checked too.
+ * REQUESTS has one Chat Completions body a line. REQUESTS.texts has the text of each reply, escaped as in JSON, with tabs
+ * between them where several are right. Each token is compared as it comes, so a reply that the end cuts short is too.
  * Token i is the i-th piece of text, and is due i * GAP_MS after the request's last write began.
  */
 #define _GNU_SOURCE
@@ -35,31 +32,23 @@
 struct histogram { long total, slot[SLOTS]; };
 struct span { char *start, *end; };
 struct request { struct span body, texts; };
-struct api { const char *name, *route, *event, *field; }; /* text is in `field` of each line that holds `event` */
 enum stage { HEAD, CHUNK_SIZE, CHUNK, LAST_LINE, PLAIN };
-
-static const struct api APIS[] = {
-    {"chat", "/v1/chat/completions", "", "\"content\":"},
-    {"responses", "/v1/responses", "\"response.output_text.delta\"", "\"delta\":"},
-    {"messages", "/v1/messages", "\"text_delta\"", "\"text\":"},
-};
 
 struct client {
     int socket, sent, waits_to_write, held, line_length, head_length, is_wrong;
     const struct request *request;
     const char *expected; /* a right text, of which `matched` bytes have come */
     enum stage stage;
-    long remaining, token, leave_after, measured, matched;
-    double asked, heard, lateness;
+    long remaining, token, measured, matched;
+    double asked, heard;
     char head[256], *wire, *line; /* the request's head; bytes not yet parsed; the body's unfinished line */
 };
 
-static const struct api *api = APIS;
-static struct histogram all_tokens, first_tokens;
+static struct histogram all_tokens;
 static struct request *requests;
-static int request_count, once, with_sessions, ran_out, hang_up_percent, under_way, events;
-static long turn, replies, whole, failures, wrong, early, hang_ups;
-static double gap_ms, counting_from, earliest, latest;
+static int request_count, once, ran_out, under_way, events;
+static long turn, replies, whole, failures, wrong, early;
+static double gap_ms, counting_from;
 static struct sockaddr_in server;
 
 static void die(const char *problem, const char *subject) {
@@ -91,8 +80,8 @@ static void retire(struct client *c) {
     under_way--;
 }
 
-static void drop(struct client *c, long *counter) {
-    ++*counter;
+static void fail(struct client *c) {
+    failures++;
     retire(c);
 }
 
@@ -103,7 +92,7 @@ static void write_request(struct client *c) {
     struct iovec parts[] = {{c->head + of_head, c->head_length - of_head}, {rest, body.end - rest}};
     c->heard = c->asked = clock_ms();
     ssize_t done = sendmsg(c->socket, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_NOSIGNAL);
-    if (done < 0 && errno != EAGAIN) return drop(c, &failures);
+    if (done < 0 && errno != EAGAIN) return fail(c);
     c->sent += done > 0 ? done : 0;
     if (c->waits_to_write == (c->sent < c->head_length + (body.end - body.start))) return;
     c->waits_to_write = !c->waits_to_write;
@@ -112,16 +101,13 @@ static void write_request(struct client *c) {
 
 static void ask(struct client *c) {
     if (once && turn == request_count) return ran_out = 1, retire(c);
-    char session[64] = "";
-    if (with_sessions) sprintf(session, "x-session-id: session-%ld\r\n", turn);
     c->request = requests + turn++ % request_count;
-    c->head_length = sprintf(c->head, "POST %s HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
-                             "%scontent-length: %td\r\n\r\n",
-                             api->route, session, c->request->body.end - c->request->body.start);
+    c->head_length = sprintf(c->head, "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\n"
+                             "content-type: application/json\r\ncontent-length: %td\r\n\r\n",
+                             c->request->body.end - c->request->body.start);
     c->expected = c->request->texts.start;
     c->stage = HEAD;
     c->sent = c->held = c->line_length = c->token = c->matched = c->is_wrong = 0;
-    c->leave_after = rand() % 100 < hang_up_percent ? 1 + rand() % 50 : 0;
     write_request(c);
 }
 
@@ -131,7 +117,7 @@ static void dial(struct client *c) {
     c->waits_to_write = 0;
     under_way++;
     setsockopt(c->socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    if (connect(c->socket, (void *)&server, sizeof server) < 0 && errno != EINPROGRESS) return drop(c, &failures);
+    if (connect(c->socket, (void *)&server, sizeof server) < 0 && errno != EINPROGRESS) return fail(c);
     epoll_ctl(events, EPOLL_CTL_ADD, c->socket, &(struct epoll_event){EPOLLIN, {c}});
     ask(c);
 }
@@ -154,24 +140,20 @@ static void check(struct client *c, const char *piece, long length) {
     wrong++;
 }
 
-/* The workload's text needs no escapes, so a string ends at the next quote. */
 static void read_line(struct client *c, double now) {
     c->line[c->line_length] = 0;
     c->line_length = 0;
-    char *text = strstr(c->line, api->event) ? strstr(c->line, api->field) : NULL;
+    char *text = strstr(c->line, "\"content\":"), *end;
     if (!text) return;
-    text += strlen(api->field);
+    text += strlen("\"content\":");
     text += *text == ' ';
     if (*text++ != '"' || *text == '"') return;
-    check(c, text, strcspn(text, "\""));
+    for (end = text; *end && *end != '"'; end++) end += *end == '\\' && end[1];
+    check(c, text, end - text);
     double late = now - (c->asked + c->token * gap_ms);
     early += late < 0;
-    if (late < earliest) earliest = late;
     if (now >= counting_from) {
         note(&all_tokens, late);
-        if (c->token == 0) note(&first_tokens, late);
-        if (late > latest) latest = late;
-        c->lateness += late;
         c->measured++;
     }
     c->token++;
@@ -226,15 +208,12 @@ static void on_readable(struct client *c) {
     c->held += got;
     int state = got > 0 ? parse(c, now) : -1;
     if (state < 0) {
-        drop(c, &failures);
+        fail(c);
     } else if (state > 0) {
         check(c, "", 0);
         whole++;
         replies += now >= counting_from;
         ask(c);
-    } else if (c->leave_after && c->token >= c->leave_after) {
-        drop(c, &hang_ups);
-        dial(c);
     }
 }
 
@@ -262,21 +241,10 @@ static void read_requests(const char *path) {
     }
 }
 
-static void read_options(int argc, char **argv) {
-    for (int option; (option = getopt(argc, argv, "a:1sh:")) != -1;) {
-        if (option == '?') exit(2);
-        once |= option == '1';
-        with_sessions |= option == 's';
-        if (option == 'h') hang_up_percent = atoi(optarg);
-        while (option == 'a' && strcmp(api->name, optarg))
-            if (++api == APIS + sizeof APIS / sizeof *APIS) die("no such API: ", optarg);
-    }
-    if (argc - optind != 5) die("expected [OPTIONS] PORT REQUESTS CONNECTIONS SECONDS GAP_MS", "");
-}
-
 int main(int argc, char **argv) {
-    read_options(argc, argv);
-    argv += optind;
+    once = argc > 1 && !strcmp(argv[1], "-1");
+    if (argc - once != 6) die("expected [-1] PORT REQUESTS CONNECTIONS SECONDS GAP_MS", "");
+    argv += 1 + once;
     server = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(atoi(argv[0]))};
     server.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
     read_requests(argv[1]);
@@ -302,19 +270,12 @@ int main(int argc, char **argv) {
         }
     }
     if (now <= counting_from) die("the requests ran out before the ramp ended", "");
-    double best = 1e9, worst = 0, seconds = (now - counting_from) / 1000;
+    double seconds = (now - counting_from) / 1000;
     int starved = 0;
-    for (struct client *c = clients; c < clients + wanted; c++) {
+    for (struct client *c = clients; c < clients + wanted; c++)
         starved += c->socket >= 0 && (!c->measured || now - c->heard > SILENCE_MS);
-        if (c->measured && c->lateness / c->measured < best) best = c->lateness / c->measured;
-        if (c->measured && c->lateness / c->measured > worst) worst = c->lateness / c->measured;
-    }
-    printf("{\"tokens_per_s\": %.0f, \"replies_per_s\": %.0f, \"errors\": %ld, \"wrong\": %ld, \"hang_ups\": %ld, ",
-           all_tokens.total / seconds, replies / seconds, failures, wrong, hang_ups);
-    printf("\"seconds\": %.2f, \"asked\": %ld, \"whole\": %ld, \"early\": %ld, ", seconds, turn, whole, early);
-    printf("\"late_p50_ms\": %.2f, \"late_p99_ms\": %.2f, \"late_max_ms\": %.2f, \"early_ms\": %.2f, ",
-           percentile(&all_tokens, 50), percentile(&all_tokens, 99), latest, 0.0 - earliest);
-    printf("\"first_p50_ms\": %.2f, \"first_p99_ms\": %.2f, \"starved\": %d, ",
-           percentile(&first_tokens, 50), percentile(&first_tokens, 99), starved);
-    printf("\"best_connection_ms\": %.2f, \"worst_connection_ms\": %.2f}\n", best, worst);
+    printf("{\"tokens_per_s\": %.0f, \"replies_per_s\": %.0f, ", all_tokens.total / seconds, replies / seconds);
+    printf("\"late_p50_ms\": %.2f, \"late_p99_ms\": %.2f, ", percentile(&all_tokens, 50), percentile(&all_tokens, 99));
+    printf("\"whole\": %ld, \"errors\": %ld, \"wrong\": %ld, \"early\": %ld, \"starved\": %d}\n",
+           whole, failures, wrong, early, starved);
 }

@@ -1,7 +1,6 @@
-"""Starts a server on one core, and reads what it uses."""
+"""Starts our server or the peer on one core, and reads what it uses."""
 
-import compileall
-import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,32 +9,41 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+import psutil
+
 CHECKOUT = Path(__file__).resolve().parent.parent
-OURS = "replay-service"
 GAP_MS = 20
-PACED = ["--tokenizer", "openai-community/gpt2", "--inter-token-time", str(GAP_MS)]
+PACED = ["--tokenizer", "openai-community/gpt2", "--inter-token-time", GAP_MS]
 _READY_SECONDS = 600
 
 
-def service(*arguments: object, source: Path = CHECKOUT) -> list[object]:
-    """Our command, from the code in `source`, whatever is installed."""
-    return ["env", f"PYTHONPATH={source}", sys.executable, "-P", "-m", "replay_service", *arguments]
+def service(*arguments: object) -> list[object]:
+    """Our command, from this checkout, whatever is installed."""
+    return ["env", f"PYTHONPATH={CHECKOUT}", sys.executable, "-P", "-m", "replay_service", *arguments]
 
 
-def check_out(commit: str, folder: Path) -> Path:
-    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", commit], check=True, stdout=subprocess.PIPE).stdout
-    folder.mkdir(exist_ok=True)
-    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-    compileall.compile_dir(folder / "replay_service", quiet=1)  # or its first start would pay for that
-    return folder
+def benchmaker(*arguments: object) -> list[object]:
+    return [_python_with_benchmaker(), "-m", "benchmaker.swebench.replay_server", *arguments]
+
+
+@cache
+def _python_with_benchmaker() -> Path:
+    home = CHECKOUT / ".tools/benchmaker"
+    if not home.exists():  # it needs Python 3.12
+        if shutil.which("micromamba"):
+            create = ["micromamba", "create", "-qy", "-c", "conda-forge", "python=3.12", "pip", "-p"]
+        else:
+            create = ["python3.12", "-m", "venv"]
+        subprocess.run([*create, home], check=True)
+    subprocess.run([home / "bin/python", "-m", "pip", "install", "-qq", "benchmaker[tokenizer]==0.1.4"], check=True)
+    return home / "bin/python"
 
 
 @dataclass
 class Server:
-    """Its figures include any process that it has started."""
-
     port: int
     pid: int
     ready_seconds: float
@@ -44,25 +52,10 @@ class Server:
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
-    def memory_mb(self, field: str = "VmRSS") -> float:
-        statuses = [(process / "status").read_text() for process in _family(self.pid)]
-        return round(sum(int(status.split(f"{field}:")[1].split()[0]) for status in statuses) * 1024 / 1e6, 1)
-
-    def open_files(self) -> int:
-        return sum(len(list((process / "fd").iterdir())) for process in _family(self.pid))
-
-    def cpu_seconds(self) -> tuple[float, float]:
-        """In its own code, and in the kernel."""
-        stats = [(process / "stat").read_text().rpartition(")")[2].split() for process in _family(self.pid)]
-        user, kernel = (sum(int(stat[column]) for stat in stats) / os.sysconf("SC_CLK_TCK") for column in (11, 12))
-        return user, kernel
-
-
-def _family(pid: int | str) -> Iterator[Path]:
-    yield Path(f"/proc/{pid}")
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in children.read_text().split():
-            yield from _family(child)
+    def memory_mb(self) -> float:
+        """With any process that it has started."""
+        process = psutil.Process(self.pid)
+        return sum(each.memory_info().rss for each in (process, *process.children(recursive=True))) / 1e6
 
 
 @contextmanager

@@ -1,105 +1,53 @@
-"""Writes each workload the first time that it is needed, and finds it again afterwards."""
+"""The logs that are served, the requests that are sent, and the text that each request must get."""
 
+import json
+import random
 import shutil
-import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-import mini_logs
-from cold import Shape, runs, write_lines, write_workload
-from expected import Replies, replies_in_logs, replies_in_store, rows_of, texts_path, write_texts
-from other_apis import OTHER_APIS
+from prose import code, prose
 
-HOT_TASKS = 500
-COLD_TASKS = 64
-MINI_LOGS = 500
-_SHORT_LIST = 4000  # requests: enough for a load of 1,000 streams
+TASKS, ATTEMPTS, TURNS = 64, 16, 40
+RUNS_REPLAYED, RUNS_AT_ONCE = 400, 10
+STREAMED_REQUESTS = 8000
+STORE_TASKS, STORE_TURNS, STORE_TASKS_REPLAYED = 500, 30, 20
+
+Messages = list[dict]
+Asked = tuple[Messages, list[str]]  # a request, and the replies that are right
 
 
 @dataclass(frozen=True)
 class Workload:
     logs: tuple[Path, ...]
-    folder: Path  # holds stream.jsonl or plain.jsonl or both, each with the texts of its replies
+    folder: Path  # holds stream.jsonl and plain.jsonl, each with the texts of its replies
     repeats: bool = False  # whether a load may ask a request again
-    api: str = "chat"
 
 
 @dataclass(frozen=True)
 class Workloads:
+    """Each is written the first time that it is needed."""
+
     home: Path
-    hot_script: Path
-    cold_script: Path
-    scale: float
-
-    def scaled(self, count: int) -> int:
-        return max(1, round(count * self.scale))
 
     @property
-    def hot(self) -> Workload:
-        folder = self._from_script(self.hot_script, HOT_TASKS, lambda made: replies_in_store(made / "store.jsonl"))
+    def sweep(self) -> Workload:
+        folder = self._kept("sweep", _write_sweep)
+        return Workload((folder / "logs.jsonl",), folder)
+
+    @property
+    def tenfold(self) -> Workload:
+        """The sweep's requests, with nine times as many other tasks loaded first."""
+        other = self._kept("other", lambda folder: _write_rows(folder / "logs.jsonl", _runs("other", 9 * TASKS)))
+        return Workload((other / "logs.jsonl", *self.sweep.logs), self.sweep.folder)
+
+    @property
+    def store(self) -> Workload:
+        """For benchmaker, which holds one attempt of a task and no prompts."""
+        folder = self._kept("store", _write_store)
         return Workload((folder / "store.jsonl",), folder, repeats=True)
-
-    @property
-    def cold(self) -> Workload:
-        folder = self._from_script(self.cold_script, COLD_TASKS, lambda made: replies_in_logs(made / "logs.jsonl"))
-        return Workload((folder / "logs.jsonl",), folder)
-
-    def cold_over(self, api: str) -> Workload:
-        chat = self.cold.folder / "stream.jsonl"
-
-        def write(folder: Path) -> None:
-            write_lines(folder / chat.name, map(OTHER_APIS[api], islice(rows_of(chat), _SHORT_LIST)))
-            shutil.copy(texts_path(chat), folder)
-
-        return replace(self.cold, folder=self._kept(f"{chat.parent.name}-{api}", write), api=api)
-
-    @property
-    def cold_tenfold(self) -> Workload:
-        """The same requests, with nine times as many other tasks loaded first."""
-        shape = Shape(9 * self.scaled(COLD_TASKS), name="other")
-        folder = self._kept(f"other-{shape.tasks}", lambda made: write_lines(made / "logs.jsonl", runs(shape)))
-        return replace(self.cold, logs=(folder / "logs.jsonl", *self.cold.logs))
-
-    @property
-    def cold_with_openings(self) -> Workload:
-        """After every tenth request, its task's first one too: only that has several replies to deal."""
-        chat = self.cold.folder / "stream.jsonl"
-
-        def bodies() -> Iterator[dict]:
-            for number, body in enumerate(rows_of(chat)):
-                yield body
-                if number % 10 == 0:
-                    yield {**body, "messages": body["messages"][:2]}
-
-        def write(folder: Path) -> None:
-            write_lines(folder / chat.name, bodies())
-            write_texts(folder / chat.name, replies_in_logs(*self.cold.logs))
-
-        return replace(self.cold, folder=self._kept(f"{chat.parent.name}-openings", write), repeats=True)
-
-    def of_shape(self, shape: Shape) -> Workload:
-        def write(folder: Path) -> None:
-            write_workload(folder, shape)
-            _write_both_texts(folder, replies_in_logs(folder / "logs.jsonl"))
-
-        folder = self._kept(f"{shape.name}-{shape.tasks}x{shape.attempts}", write)
-        return Workload((folder / "logs.jsonl",), folder)
-
-    @property
-    def mini(self) -> Workload:
-        count = self.scaled(MINI_LOGS)
-        folder = self._kept(f"mini-{count}", lambda made: mini_logs.write(made, count))
-        return Workload((folder / "logs",), folder)
-
-    def _from_script(self, script: Path, tasks: int, replies: Callable[[Path], Replies]) -> Path:
-        def write(folder: Path) -> None:
-            subprocess.run([sys.executable, "-B", script, folder, str(self.scaled(tasks))], check=True)
-            _write_both_texts(folder, replies(folder))
-
-        return self._kept(f"{script.stem}-{self.scaled(tasks)}", write)
 
     def _kept(self, name: str, write: Callable[[Path], None]) -> Path:
         folder, unfinished = self.home / name, self.home / f"{name}.unfinished"
@@ -112,7 +60,86 @@ class Workloads:
         return folder
 
 
-def _write_both_texts(folder: Path, replies: Replies) -> None:
-    """The two files hold the same requests."""
-    write_texts(folder / "stream.jsonl", replies)
-    shutil.copy(texts_path(folder / "stream.jsonl"), texts_path(folder / "plain.jsonl"))
+def _run(draws: random.Random, opening: Messages, turns: int) -> Messages:
+    messages = list(opening)
+    for _ in range(turns):
+        function = {"name": "bash", "arguments": json.dumps({"command": f"sed -n {draws.randrange(9999)},+80p a.py"})}
+        call = {"id": f"call_{draws.randbytes(8).hex()}", "type": "function", "function": function}
+        output = f"returncode: 0\n{code(draws, 850)}\ntook {draws.random():.4f}s"
+        messages.append({"role": "assistant", "content": prose(draws, draws.randint(50, 350)), "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": output})
+    return messages
+
+
+def _runs(name: str, tasks: int) -> Iterator[dict]:
+    draws = random.Random(name)
+    system = {"role": "system", "content": prose(draws, 1200)}
+    for task in range(tasks):
+        opening = [system, {"role": "user", "content": prose(draws, 500)}]
+        for _ in range(ATTEMPTS):
+            yield {"instance_id": f"{name}-{task}", "messages": _run(draws, opening, TURNS)}
+
+
+def _write_sweep(folder: Path) -> None:
+    draws, runs = random.Random(1), list(_runs("sweep", TASKS))
+    _write_rows(folder / "logs.jsonl", runs)
+    first_replies = {run["instance_id"]: [] for run in runs}
+    for run in runs:
+        first_replies[run["instance_id"]].append(run["messages"][2]["content"])
+
+    def again(message: dict) -> dict:
+        """As in any real replay, some tools print something new."""
+        if message["role"] != "tool" or draws.random() > 1 / 3:
+            return message
+        return {**message, "content": f"{message['content'].rpartition(' ')[0]} {1 + draws.random():.4f}s"}
+
+    replayed = [(run["instance_id"], list(map(again, run["messages"]))) for run in draws.sample(runs, RUNS_REPLAYED)]
+    asked = [
+        (messages[: 2 + 2 * turn], [messages[2 + 2 * turn]["content"]] if turn else first_replies[task])
+        for start in range(0, RUNS_REPLAYED, RUNS_AT_ONCE)
+        for turn in range(TURNS)
+        for task, messages in replayed[start : start + RUNS_AT_ONCE]
+    ]
+    _write_requests(folder, asked)
+
+
+def _write_store(folder: Path) -> None:
+    draws, rows, asked = random.Random(1), [], []
+    system = {"role": "system", "content": prose(draws, 1200)}
+    for task in range(STORE_TASKS):
+        name = f"load-{task}"
+        messages = _run(
+            draws, [system, {"role": "user", "content": f"# Task: {name}\n{prose(draws, 500)}"}], STORE_TURNS
+        )
+        rows.append(
+            {"key": name, "instance_id": name, "model": "recorded", "turns": list(map(_stored, messages[2::2]))}
+        )
+        if task < STORE_TASKS_REPLAYED:
+            asked += [(messages[:size], [messages[size]["content"]]) for size in range(2, len(messages), 2)]
+    draws.shuffle(asked)
+    _write_rows(folder / "store.jsonl", rows)
+    _write_requests(folder, asked)
+
+
+def _stored(reply: dict) -> dict:
+    (call,) = reply["tool_calls"]
+    return {
+        "content": reply["content"],
+        "tool_calls": [{"id": call["id"], "name": "bash", "arguments": json.loads(call["function"]["arguments"])}],
+        "tool_results": [{"name": "bash", "status": 0}],
+        "finish_reason": "tool_calls",
+        "usage": {"prompt_tokens": 1000, "completion_tokens": len(reply["content"]) // 4},
+    }
+
+
+def _write_requests(folder: Path, asked: list[Asked]) -> None:
+    for name, some in (("stream", asked[:STREAMED_REQUESTS]), ("plain", asked)):
+        bodies = ({"model": "recorded", "messages": messages, "stream": name == "stream"} for messages, _ in some)
+        _write_rows(folder / f"{name}.jsonl", bodies)
+        texts = ("\t".join(json.dumps(reply)[1:-1] for reply in right) + "\n" for _, right in some)
+        (folder / f"{name}.jsonl.texts").write_text("".join(texts))
+
+
+def _write_rows(path: Path, rows: Iterable[dict]) -> None:
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
