@@ -43,7 +43,8 @@ def test_a_known_history_reads_as_a_new_one(api, more):
     for _ in range(2):
         request = PARSERS[api](json.dumps(HISTORIES[api] | more).encode(), CallUrl())
         assert [message.text for message in request.messages] == TEXTS[api]
-        assert request.history[:2] == History.of(request.messages)[:2]
+        anew = History.of(request.messages)
+        assert (request.history.roles, request.history.identities) == (anew.roles, anew.identities)
         assert [tool["name"] for tool in request.tools] == ["g"] * (api == "responses")
 
 
