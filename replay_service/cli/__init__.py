@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from replay_service.cli import bench, play, recordings, reporting, run, serving, sweep
+from replay_service.cli import bench, fit, play, recordings, reporting, run, serving, sweep
 from replay_service.cli.printing import hide, printable, without_keys
 from replay_service.errors import UserError
 from replay_service.secrets import Secrets
@@ -32,6 +32,7 @@ app.command("report", short_help="Show the figures of a sweep or a journal.")(re
 app.command("compare", short_help="Show what differs between two sweeps, or a sweep and recordings.")(reporting.compare)
 app.command("rescore", short_help="Score a sweep's trials again with your own functions.")(reporting.rescore)
 app.command("bench", short_help="Time an endpoint with recorded agents' requests.")(bench.bench)
+app.command("fit", short_help="Fit an engine file to a real inference server's times.")(fit.fit)
 
 
 @app.callback()

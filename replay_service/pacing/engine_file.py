@@ -13,7 +13,7 @@ from replay_service import jsontext
 from replay_service.errors import UserError
 
 FORMAT, VERSION = "replay-service-engine", 1
-LONGEST_MS, LARGEST_LIMIT = 3_600_000, 10**12
+SHORTEST_STEP_MS, LONGEST_MS, LARGEST_LIMIT = 0.001, 3_600_000, 10**12
 _LARGEST_FILE_BYTES = 1 << 20
 
 _Limit = Annotated[int, Meta(ge=1, le=LARGEST_LIMIT)]
@@ -41,7 +41,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     max_sequences: _Limit = 256
     pool_tokens: _Limit
     arrival_ms: _Time = 0
-    step_ms: Annotated[float, Meta(ge=0.001, le=LONGEST_MS)]
+    step_ms: Annotated[float, Meta(ge=SHORTEST_STEP_MS, le=LONGEST_MS)]
     token_ms: _Time = 0
     context_ms: _Time = 0
     attention_ms: _Time = 0

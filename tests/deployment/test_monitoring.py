@@ -25,6 +25,7 @@ CONVERSATIONS, TURNS, MIDWAY = 200, 10, 4
 UNKNOWN, EXHAUSTED, DIVERGED = 50, 30, 20
 # Each reply takes over a second, so that traffic goes on while the stopped replica drains.
 PACE = ["--time-to-first-token", "200", "--inter-token-time", "80"]
+ENGINE = ROOT / "docs/example/llama-70b.toml"
 RULES = CHART / "files/alerts.yml"
 PANELS = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
@@ -116,6 +117,7 @@ def scene(tmp_path_factory):
 
         replicas = [cleanup.enter_context(running_service(["serve", path, "--workers", "2", *PACE])) for _ in range(2)]
         addresses = [replica.url.removeprefix("http://") for replica in replicas]
+        engine = cleanup.enter_context(running_service(["serve", path, "--engine", ENGINE, "--speed", "100"]))
         front, monitor = free_ports(2)
         (folder / "nginx.conf").write_text(NGINX.format(*addresses, port=front))
         url = start("nginx", front, "/readyz", "-p", folder, "-c", "nginx.conf", "-e", "stderr")
@@ -123,15 +125,16 @@ def scene(tmp_path_factory):
         config = yaml.safe_load((ROOT / "deploy/prometheus.yml").read_text())
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config["rule_files"] = [str(RULES)]
-        config["scrape_configs"][0]["static_configs"] = [{"targets": addresses}]
+        config["scrape_configs"][0]["static_configs"] = [{"targets": [*addresses, engine.url.removeprefix("http://")]}]
         (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         options = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
         base = start("prometheus", monitor, "/-/ready", f"--web.listen-address=127.0.0.1:{monitor}", *options)
         prometheus = Prometheus(cleanup.enter_context(httpx.Client(base_url=base, trust_env=False)))
-        wait_until(lambda: len(prometheus.query("up == 1")) == 2, 60)
+        wait_until(lambda: len(prometheus.query("up == 1")) == 3, 60)
 
         traffic = Traffic(url)
         asyncio.run(traffic.run(recordings, replicas[0], prometheus))
+        httpx.post(f"{engine.url}/v1/chat/completions", json=chat_body(history(recordings[0], 0)), trust_env=False)
         ended = time.time()
         wait_until(lambda: prometheus.query(f"timestamp(up == 1) > {ended + 2}"))
         yield SimpleNamespace(traffic=traffic, prometheus=prometheus, replicas=replicas, addresses=addresses)
@@ -170,7 +173,7 @@ def test_a_dashboard_query_is_accepted_and_has_data(scene, query):
 
 
 def test_the_dashboard_and_the_rules_name_only_metrics_that_exist(scene):
-    named = set(re.findall(r"replay_\w+", (CHART / "files/dashboard.json").read_text() + RULES.read_text()))
+    named = set(re.findall(r"(?:replay_|vllm:)\w+", (CHART / "files/dashboard.json").read_text() + RULES.read_text()))
     assert named <= set(scene.prometheus.http.get("/api/v1/label/__name__/values").json()["data"])
 
 

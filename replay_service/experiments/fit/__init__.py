@@ -1,0 +1,1 @@
+"""`fit`: an engine file from measured runs."""
