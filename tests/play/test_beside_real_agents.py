@@ -180,7 +180,8 @@ def record(agent, script, repo, home):
             return Answer([b"{}"], 426)  # no websockets here
         bodies.append(body := seen.json())
         is_main = body.get("tools") or dialect is responses
-        part, call_id = Text("Done."), f"call_{len(bodies)}"
+        # Gemini CLI asks in a side call whether it is in a loop, until it gets JSON.
+        part, call_id = Text("Done." if is_main else "{}"), f"call_{len(bodies)}"
         if is_main and (step := next(helping if HELP in json.dumps(body.get("messages", [])[:1]) else steps, None)):
             arguments = step[1] if (is_code := step[0] == "exec") else json.dumps(step[1])
             part = ToolCall(call_id, step[0], arguments.replace("REPO", str(repo)), freeform=is_code)
