@@ -60,7 +60,7 @@ def print_comparison(comparison: "SideBySide") -> None:
     from replay_service.experiments.compare import words
     from replay_service.experiments.report.findings import duration
 
-    print(f"{words.headline(comparison)}\n")
+    print(*words.headline(comparison), "", sep="\n")
     print_table(words.SIDE_COLUMNS, words.side_rows(comparison), text_columns=2)
     if comparison.phases:
         print()

@@ -94,6 +94,9 @@ def test_a_cpu_that_other_programs_fill_is_not_blamed(tmp_path):
         HostSamples([replace(sample, cpu=1.0) for sample in HostSamples.read(path).samples]).save(path)
     assert capacity(tmp_path) == ("knee", 4, "start", None)
     assert "Other programs kept this host's CPU full" in cli("report", tmp_path)[1]
+    (path,) = tmp_path.glob("levels/16/host-*.json")
+    HostSamples([replace(sample, cpu_pressure=0.9) for sample in HostSamples.read(path).samples]).save(path)
+    assert capacity(tmp_path)[-1] == "cpu"
 
 
 def test_compare_finds_a_slower_phase_and_takes_noise_for_none(tmp_path):

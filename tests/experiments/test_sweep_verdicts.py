@@ -57,6 +57,7 @@ def test_named_rewards_edited_tasks_and_recorded_errors(tmp_path):
     assert report["levels"][0]["host"]["own_memory_bytes"] > 0
     for words in "perf: recorded 1, replayed 0", "recorded: edited.", "died: RuntimeError", "daytona, not on this host":
         assert words in output
+    assert "errored in job are left out: died." in place.run("compare", "job", "out")[1]
     assert KEY not in (place.out / "sweep.json").read_text() + output
 
 

@@ -93,7 +93,7 @@ class SideBySide(Document, kw_only=True):
 
 def compare(first: Path, second: Path) -> SideBySide:
     a, b = side_of(first), side_of(second)
-    notes = [*a.notes, *b.notes, *_keep_shared_levels(a, b), *_unlike_conditions(a, b)]
+    notes = [*_lacks(a), *_lacks(b), *_keep_shared_levels(a, b), *_unlike_conditions(a, b)]
     by_attempt = all(run.attempt is not None for run in [*a.runs, *b.runs])
     grouped: defaultdict[_Key, _Pair] = defaultdict(lambda: ([], []))
     for place, side in enumerate((a, b)):
@@ -119,7 +119,7 @@ def compare(first: Path, second: Path) -> SideBySide:
     found = SideBySide(
         a=_figures(a, [run for pair in pairs.values() for run in pair[0]]),
         b=_figures(b, [run for pair in pairs.values() for run in pair[1]]),
-        complete=not (a.notes or b.notes),
+        complete=not (a.missing or b.missing),
         verdicts_compared=len(judged),
         commands_compared=len(times),
         differences=[found for key, pair in judged.items() if (found := _difference(key, pair))],
@@ -129,6 +129,12 @@ def compare(first: Path, second: Path) -> SideBySide:
         notes=notes,
     )
     return without_keys(found, Secrets.of(Settings()))
+
+
+def _lacks(side: Side) -> list[str]:
+    notes = [f"{side.path} is unfinished: {side.missing} trials are missing."] * bool(side.missing)
+    errored = ", ".join(trial.instance or trial.source for trial in side.errored)
+    return notes + [f"Trials that errored in {side.path} are left out: {errored}."] * bool(errored)
 
 
 def _keep_shared_levels(a: Side, b: Side) -> list[str]:

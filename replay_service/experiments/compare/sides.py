@@ -1,8 +1,8 @@
 """One side of a comparison: the runs of a sweep, or recorded ones, in one form."""
 
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +15,17 @@ from replay_service.catalog.store import Catalog
 from replay_service.experiments.calls import command_line, is_divergence, is_miss
 from replay_service.experiments.recordings import Recordings, model_seconds
 from replay_service.experiments.report.figures import pace_of
-from replay_service.experiments.sweep.results import recorded_result
-from replay_service.experiments.sweep_folder import PASSING_REWARD, Planned, Sweep, SweepFolder, Trial, phase_seconds
+from replay_service.experiments.sweep.plan import left_out
+from replay_service.experiments.sweep.results import recorded_result, recorded_results
+from replay_service.experiments.sweep_folder import (
+    PASSING_REWARD,
+    LeftOut,
+    Planned,
+    Sweep,
+    SweepFolder,
+    Trial,
+    phase_seconds,
+)
 from replay_service.settings import Settings
 from replay_service.trajectory import Trajectory
 
@@ -54,7 +63,8 @@ class Side:
     runs: list[ComparedRun]
     conditions: dict[str, str]  # those under which its verdicts were reached
     recordings_sha256: str | None = None  # of those that a sweep replayed
-    notes: list[str] = field(default_factory=list)  # of what it lacks
+    missing: int = 0  # trials of a sweep
+    errored: Sequence[LeftOut] = ()  # recorded trials, which left no run
 
     @property
     def levels(self) -> set[int]:
@@ -66,14 +76,15 @@ def side_of(path: Path) -> Side:
     if folder.settings_file.exists():
         sweep = folder.sweep()
         runs = [_swept(trial, sweep.trials[trial.number], path) for trial in folder.trials(sweep)]
-        side = Side(path, runs, _conditions(sweep), sweep.recordings_sha256)
-        if missing := len(sweep.trials) * len(sweep.levels) - len(side.runs):
-            side.notes.append(f"{path} is unfinished: {missing} trials are missing.")
-        return side
-    with Catalog.of(Settings(paths=(path,)), LoadReport()) as catalog:
+        missing = len(sweep.trials) * len(sweep.levels) - len(runs)
+        return Side(path, runs, _conditions(sweep), sweep.recordings_sha256, missing)
+    settings, loaded = Settings(paths=(path,)), LoadReport()
+    with Catalog.of(settings, loaded) as catalog:
         recordings = Recordings(catalog)
         keys = [(instance, attempt) for instance, attempts in recordings.attempts.items() for attempt in attempts]
-        return Side(path, [_recorded(recordings.trajectory(*key), *key) for key in keys], {"judge": _BY_REWARDS})
+        runs = [_recorded(recordings.trajectory(*key), *key) for key in keys]
+        errored = left_out(settings, recordings, recorded_results([path]), loaded)
+        return Side(path, runs, {"judge": _BY_REWARDS}, errored=errored)
 
 
 def _conditions(sweep: Sweep) -> dict[str, str]:

@@ -19,19 +19,16 @@ def page(comparison: SideBySide) -> str:
     return pages.render("compare.html", comparison=comparison, words=sys.modules[__name__], duration=duration)
 
 
-def headline(comparison: SideBySide) -> str:
+def headline(comparison: SideBySide) -> tuple[str, str]:
+    """Of the verdicts, and of the times."""
     verdicts = f"Verdicts that differ: {len(comparison.differences)} of {comparison.verdicts_compared}."
+    slower, faster = ({t.phase for t in comparison.phases if t.change == change} for change in ("slower", "faster"))
+    phases = f"Phases in B: {len(slower)} slower, {len(faster)} faster."
     commands = f"Commands in B: {len(comparison.slower)} slower, {len(comparison.faster)} faster."
-    slower, faster = (
-        len({t.phase for t in comparison.phases if t.change == change}) for change in ("slower", "faster")
-    )
-    return " ".join(
-        [
-            verdicts if comparison.verdicts_compared else "Verdicts were not compared.",
-            f"Phases in B: {slower} slower, {faster} faster." if comparison.phases else "Phases were not compared.",
-            commands if comparison.commands_compared else "Commands' times were not compared.",
-        ]
-    )
+    verdicts = verdicts if comparison.verdicts_compared else "Verdicts were not compared."
+    phases = phases if comparison.phases else "Phases were not compared."
+    commands = commands if comparison.commands_compared else "Commands' times were not compared."
+    return verdicts, f"{phases} {commands}"
 
 
 def side_rows(comparison: SideBySide) -> list[list[str]]:

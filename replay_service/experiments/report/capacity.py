@@ -19,6 +19,7 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 _LEAST_SCALING = 0.55  # throughput still grows if it does so by at least this power of the concurrency
 _FULL = 0.85
 _MEMORY_PRESSURE, _DISK_PRESSURE = 0.1, 0.3
+_MORE_CPU_PRESSURE = 0.3  # if waits grow by this much at a knee, the trials lack CPU, whoever else uses it
 _LATE_SECONDS = 0.5
 
 
@@ -126,6 +127,7 @@ def capacity_of(levels: Sequence[Load]) -> Throughput:
     for low, high in pairwise(levels):
         if _is_bound(low, high) and _is_bound(low, levels[-1]):
             was_busy = any(_is_cpu_full(level.host) for level in levels if 2 * level.concurrency <= low.concurrency)
+            was_busy &= (high.host.cpu_pressure or 0) - (low.host.cpu_pressure or 0) < _MORE_CPU_PRESSURE
             return Throughput(
                 finding="knee",
                 concurrency=low.concurrency,

@@ -12,6 +12,7 @@ from replay_service.experiments.prompts import prompt_of
 from replay_service.experiments.recordings import Recordings, model_seconds
 from replay_service.experiments.sweep.results import recorded_result
 from replay_service.experiments.sweep_folder import LeftOut, Planned, Sweep, phase_seconds
+from replay_service.settings import Settings
 
 _ERRORED = "errored rollout: "  # how loading names such a log
 
@@ -44,9 +45,10 @@ def plan(sweep: Sweep, recordings: Recordings, results: Sequence[TrialResult]) -
     return trials
 
 
-def left_out(sweep: Sweep, recordings: Recordings, results: Sequence[TrialResult], loaded: LoadReport) -> list[LeftOut]:
+def left_out(
+    settings: Settings, recordings: Recordings, results: Sequence[TrialResult], loaded: LoadReport
+) -> list[LeftOut]:
     """The recorded trials that errored, and that have no recording to replay."""
-    settings = sweep.settings
 
     def is_among(task: str, globs: Sequence[str]) -> bool:
         return any(task == glob or fnmatchcase(task, glob) for glob in globs)

@@ -63,7 +63,8 @@ def start(sweep: Sweep, folder: SweepFolder, progress: Progress) -> SweepResult:
     with Catalog.of(sweep.settings, loaded) as catalog, _disk_errors(folder):
         recordings = Recordings(catalog)
         results = recorded_results(sweep.settings.paths)
-        sweep.trials, sweep.left_out = plan(sweep, recordings, results), left_out(sweep, recordings, results, loaded)
+        sweep.trials = plan(sweep, recordings, results)
+        sweep.left_out = left_out(sweep.settings, recordings, results, loaded)
         sweep.recordings_sha256, sweep.files_sha256 = recordings.sha256(), files_sha256(sweep.settings)
         _tell_what_is_left_out(loaded, sweep.trials, progress.warn)
         if sweep.harness:
