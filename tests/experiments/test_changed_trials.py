@@ -108,6 +108,12 @@ def test_each_changed_trial_gets_the_cause_that_its_evidence_shows(tmp_path):
     assert [step["error_line"][:4] for step in twice["failed_steps"]] == ["cp: ", "cat:"]
 
 
+def test_an_error_that_the_recording_has_too_is_no_evidence(tmp_path):
+    failed = printed("cache: Permission denied\nbad magic", recorded="cache: Permission denied", status="exit 1")
+    (row,) = report(swept(tmp_path, {1: [trial(failed)]}))["trials"]
+    assert (row["cause"], row["evidence"]) == ("command_failed", "bad magic")
+
+
 def test_what_also_changed_in_a_passing_trial_is_no_cause(tmp_path):
     noise, host = printed("telemetry: Connection refused", command="setup"), printed("arm", command="arch")
     found = report(

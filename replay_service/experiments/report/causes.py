@@ -201,7 +201,8 @@ def _steps_in(calls: Sequence[JournalCall]) -> Iterator[Step]:
         newly_failed = _is_failure(status) and not _is_failure(change.recorded_status) and bool(change.recorded_status)
         cause, change.error_line = _sign_in([*errors, status or ""] if newly_failed else errors)
         if newly_failed:
-            change.error_line = change.error_line or error_line(change.observed) or status
+            added = "\n".join(line for line in now if line not in then)
+            change.error_line = change.error_line or error_line(added) or status
             yield Step(cause or "command_failed", change, True)
         elif cause:
             yield Step(cause, change, status is None and not _went_on(then, now, errors[-1]))
