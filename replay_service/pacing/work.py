@@ -30,12 +30,7 @@ class WorkCounter:
 
     def prompt(self, history: History, tools: Sequence[Tool], turn: Turn) -> Work:
         """Its size is that in the turn's usage, or else its tokens. `with_output` adds the rest."""
-        digests = list(history.identities)
-        texts: list[Callable[[], str]] = [partial(_text_at, history, place) for place in range(len(digests))]
-        if tools or not digests:  # chat templates put them after the system prompt
-            place = int(history.roles[:1] == b"s")
-            digests.insert(place, digest(tools))
-            texts.insert(place, lambda: jsontext.dumps(tools).decode())
+        digests, texts = parts_of(history, tools)
         chain = accumulate([*digests, identity(turn.as_message())], lambda *pair: hash(pair), initial=self._salt)
         _, *keys, reply_key = chain
         ends = self._ends_of(keys, texts, turn.usage.prompt_tokens if turn.usage else 0)
@@ -59,6 +54,17 @@ class WorkCounter:
             ends = [*(min(end, recorded) for end in ends[:-1]), recorded]
         self._ends.get_all(keys[known:], ends[known:], int)
         return ends
+
+
+def parts_of(history: History, tools: Sequence[Tool]) -> tuple[list[int], list[Callable[[], str]]]:
+    """A prompt's parts in their order: the digest of each, and what reads its text."""
+    digests = list(history.identities)
+    texts: list[Callable[[], str]] = [partial(_text_at, history, place) for place in range(len(digests))]
+    if tools or not digests:  # chat templates put them after the system prompt
+        place = int(history.roles[:1] == b"s")
+        digests.insert(place, digest(tools))
+        texts.insert(place, lambda: jsontext.dumps(tools).decode())
+    return digests, texts
 
 
 def _text_at(history: History, position: int) -> str:

@@ -116,15 +116,13 @@ class CallHandler:
     async def _replay_other(self, exchange: Exchange, replayer: Replayer) -> None:
         """As it was recorded. Without a recording, we can still count tokens and list models ourselves."""
         address, body = exchange.address, await exchange.body(self._service.settings.max_body_bytes)
-        counts_tokens = self._vllm.counts_tokens(exchange.scope["method"], address.route)
-        if self._vllm.controls(exchange.scope["method"], address.route):
-            await exchange.respond(200, self._vllm.control(address.route))
-        elif _is_other_call(exchange) and not counts_tokens:
+        if address.route in self._vllm.own or address.route in self._vllm.unless_recorded:
+            if address.route in self._vllm.own or not await replayer.answer_if_recorded(exchange, body):
+                await exchange.respond(200, await self._vllm.answer(exchange.scope["method"], address.route, body))
+        elif _is_other_call(exchange):
             await replayer.answer(exchange, body)
         elif await replayer.answer_if_recorded(exchange, body):
             pass
-        elif counts_tokens:
-            await exchange.respond(200, await self._vllm.tokens(address.route, body))
         elif exchange.scope["method"] == "POST" and address.counting and address.counting.counter:
             await exchange.respond(200, address.counting.counter.render(await replayer.count_tokens(exchange, body)))
         elif exchange.scope["method"] == "GET" and (found := _MODELS.fullmatch(address.route)):

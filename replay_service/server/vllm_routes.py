@@ -4,45 +4,72 @@ import asyncio
 from typing import Any
 
 from replay_service import jsontext
-from replay_service.dialects.base import InvalidRequest, Json, objects, optional, request_object, required
+from replay_service.dialects import chat, responses
+from replay_service.dialects.base import (
+    CallUrl,
+    Dialect,
+    InvalidRequest,
+    Json,
+    objects,
+    optional,
+    request_object,
+    required,
+)
+from replay_service.memo import Memo
 from replay_service.pacing.live_engine import LiveEngine
 from replay_service.pacing.pieces import pretrained
+from replay_service.pacing.work import parts_of
 from replay_service.settings import Settings
 
-_TOKEN_ROUTES = {("POST", "/tokenize"), ("POST", "/detokenize")}
-_CONTROL_ROUTES = {
-    ("GET", "/is_sleeping"),
-    *(("POST", route) for route in ("/sleep", "/wake_up", "/update_weights", "/reset_prefix_cache")),
-}
+_RENDERED = {"/chat/completions/render": chat.DIALECT, "/responses/render": responses.DIALECT}
+_TOKENS = ("/tokenize", "/detokenize")
+_CONTROLS = ("/sleep", "/wake_up", "/is_sleeping", "/update_weights", "/reset_prefix_cache")
+_CHARACTERS_PER_TOKEN = 4
+_REMEMBERED_PARTS = 100_000
 
 
 class VllmRoutes:
     def __init__(self, settings: Settings, engine: LiveEngine | None) -> None:
         self._settings, self._engine = settings, engine
         self._is_sleeping = False
-        self._has_token_routes = bool(engine or settings.tokenizer) and settings.on_miss != "forward"
+        self._lengths: Memo[int] = Memo(_REMEMBERED_PARTS)
+        # Those that are answered here at once, and those that are unless a recording holds the call.
+        self.own = {*_CONTROLS, *_RENDERED} if engine else set()
+        self.unless_recorded = {*_RENDERED, *(_TOKENS if engine or settings.tokenizer else ())}
+        if settings.on_miss == "forward":
+            self.unless_recorded.clear()
 
-    def counts_tokens(self, method: str, route: str) -> bool:
-        return (method, route) in _TOKEN_ROUTES and self._has_token_routes
-
-    def controls(self, method: str, route: str) -> bool:
-        return (method, route) in _CONTROL_ROUTES and bool(self._engine)
-
-    def control(self, route: str) -> bytes:
-        """A sleeping engine still answers calls, and there are no weights to update."""
-        assert self._engine
-        if route in ("/sleep", "/reset_prefix_cache"):
-            self._engine.reset_prefix_cache()
-        if route in ("/sleep", "/wake_up"):
-            self._is_sleeping = route == "/sleep"
-        return jsontext.dumps({"is_sleeping": self._is_sleeping} if route == "/is_sleeping" else {"success": True})
-
-    async def tokens(self, route: str, body: bytes) -> bytes:
+    async def answer(self, method: str, route: str, body: bytes) -> bytes:
+        if method != (allowed := "GET" if route == "/is_sleeping" else "POST"):
+            raise InvalidRequest(f"use {allowed}", 405)
+        if route in _CONTROLS:
+            return jsontext.dumps(self._control(route))
+        if route in _RENDERED:
+            return await asyncio.to_thread(self._render, _RENDERED[route], body)
         if not self._settings.tokenizer:
             raise InvalidRequest(f"{route} needs a service that was started with --tokenizer")
         tokenizer = pretrained(self._settings.tokenizer, self._settings.trust_remote_code)
         answer = self._tokenize if route == "/tokenize" else _detokenize
         return await asyncio.to_thread(lambda: jsontext.dumps(answer(tokenizer, request_object(body))))
+
+    def _control(self, route: str) -> Json:
+        """A sleeping engine still answers calls, and there are no weights to update."""
+        if self._engine and route in ("/sleep", "/reset_prefix_cache"):
+            self._engine.reset_prefix_cache()
+        if route in ("/sleep", "/wake_up"):
+            self._is_sleeping = route == "/sleep"
+        return {"is_sleeping": self._is_sleeping} if route == "/is_sleeping" else {"success": True}
+
+    def _render(self, dialect: Dialect, body: bytes) -> bytes:
+        """A cache-aware router asks every replica for every prompt's tokens, only to compare their prefixes.
+
+        Tokenizing them would cost more than all else. So a message stands as its digest, once for each token.
+        """
+        request = dialect.parse(body, CallUrl())
+        digests, texts = parts_of(request.history, request.tools)
+        lengths = self._lengths.get_all(digests, texts, lambda text: 1 + len(text()) // _CHARACTERS_PER_TOKEN)
+        ids = b"".join([b",%d" % (each % 2**31) * length for each, length in zip(digests, lengths, strict=True)])
+        return b'{"token_ids":[%b],"stand_ins":true}' % ids[1:]
 
     def _tokenize(self, tokenizer: Any, request: Json) -> Json:
         is_chat = request.get("messages") is not None

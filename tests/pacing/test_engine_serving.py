@@ -163,6 +163,17 @@ def test_a_trainers_routes_are_no_misses(serve, engine):
     assert server.metric("replay_misses_total") == 0
 
 
+@pytest.mark.parametrize("has_engine", [True, False])
+def test_a_router_gets_tokens_that_show_which_prompts_share_a_prefix(serve, engine, has_engine):
+    server = serve(RUN, engine=engine() if has_engine else None)
+    first, second, other = (
+        server.chat(messages, "/v1/chat/completions/render").json()["token_ids"] for messages in (A, history(RUN, 1), B)
+    )
+    assert len(second) > len(first) > 1
+    assert (second[: len(first)], set(first) & set(other)) == (first, set())
+    assert server.metric("replay_requests_total") == 0
+
+
 def test_tokenize_and_detokenize(serve, engine, tmp_path):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
