@@ -114,7 +114,9 @@ class LiveCatalog:
     def _reload(self, order: Order) -> Loaded:
         try:
             if not (path := self._place()).exists():
-                self.current().copy_to(path)
+                # This thread keeps it until the end. Closing it frees its disk, which would hold up every stream.
+                nameless = self.current()
+                nameless.copy_to(path)
                 self._announce()
             loaded = self._loader.ask(order, path)
             if has_changed := loaded.generation != self.current().generation:

@@ -1,5 +1,6 @@
 """Logs that come, change and go while the service runs, and the catalog that outlives it."""
 
+import asyncio
 import errno
 import gc
 import json
@@ -9,8 +10,9 @@ import signal
 import sqlite3
 import stat
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,6 +41,8 @@ from replay_service.catalog.store import Catalog
 from replay_service.catalog.syncing import Sync
 from replay_service.errors import UserError
 from replay_service.process.service import running_service
+from replay_service.server.metrics import Metrics
+from replay_service.server.reloading import LiveCatalog
 from replay_service.settings import Settings
 
 GO = [user("Go")]
@@ -100,6 +104,15 @@ def test_a_reload_takes_in_changes_while_a_stream_goes_on(logs):
         assert server.http.post("/reload").status_code == 503
         assert b"second" in pinned(1)
         assert server.metric("replay_reload_failures_total") == 1
+
+
+def test_the_first_reload_frees_the_old_catalog_where_no_call_waits_for_it(logs):
+    store(logs / "a.jsonl", attempt("a"))
+    with ExitStack() as cleanup:
+        live, freed = LiveCatalog(Settings(paths=(logs,)), Metrics(1), cleanup), []
+        weakref.finalize(live.current(), lambda: freed.append((threading.current_thread().name, live._lock.locked())))
+        asyncio.run(live.reload())
+        assert freed == [("reload_0", False)]
 
 
 def test_a_changed_reply_is_not_served_from_the_cache_and_a_new_attempt_joins_the_deal(logs):
