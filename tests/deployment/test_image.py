@@ -1,6 +1,7 @@
 """The images, each run as its own user on a read-only root file system."""
 
 import json
+import os
 import re
 import signal
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 from deployment_tools import attempt, background, compose, free_ports, pod, run, wait_for_200
-from support import DEMO, ROOT, Served, events_of, history, store, task, text_of
+from support import DEMO, ROOT, Served, events_of, history, store, task, text_of, wait_until
 
 from replay_service.catalog.load import LoadReport, load
 
@@ -153,6 +154,23 @@ def test_the_charts_environment_configures_the_image(image, tmp_path):
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             assert served.http.get(container[probe]["httpGet"]["path"]).status_code == 200
     run(*image.command([container["lifecycle"]["preStop"]["exec"]["command"][0], "0"]))
+
+
+def test_compose_reads_and_watches_private_logs_as_their_owner(image, tmp_path, monkeypatch):
+    def write_private(name):
+        (path := store(logs / f"{name}.jsonl", task(name))).chmod(0o600)
+        os.chown(path, 4321, 4321)
+
+    (logs := tmp_path / "logs").mkdir()
+    write_private("a")
+    replay = compose(RUN_AS="4321:4321")["replay"]
+    monkeypatch.setitem(image.config, "User", replay["user"])
+    environment = {name: value for name, value in replay["environment"].items() if value is not None}
+    with image.serving(tmp_path, environment, [scratch(tmp_path), (logs, "/trajectories", "ro")]) as served:
+        (logs / "others").mkdir(0o700)
+        write_private("b")
+        wait_until(lambda: (served.metric("replay_trajectories"), served.metric("replay_skipped_files")) == (2, 1), 30)
+        assert text_of(served.chat(history(task("b"), 1))) == "b step 1"
 
 
 def test_the_agent_of_the_demo_profile_fixes_the_bug(image, tmp_path):
