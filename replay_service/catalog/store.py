@@ -144,7 +144,7 @@ class Catalog:
         with self._storage_errors():
             _create_private(draft)
             with closing(sqlite3.connect(draft)) as copy:
-                copy.execute("PRAGMA synchronous = OFF")
+                copy.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF")
                 self._database.backup(copy, pages=64, progress=lambda *_: time.sleep(0))
                 copy.execute("PRAGMA journal_mode = WAL")
             delete_files(path, "-wal", "-shm")

@@ -48,7 +48,7 @@ class LiveCatalog:
             cleanup.enter_context(kept_catalog(self._path, settings))
         cleanup.callback(self._delete_folder)
         # One worker's catalog needs no name until it is reloaded, and so leaves nothing behind after a kill.
-        self._load(self._place() if settings.catalog or settings.workers > 1 else None)
+        self._load(self._place() if settings.catalog or settings.watch or settings.workers > 1 else None)
         cleanup.callback(self.close)
 
     def current(self) -> Catalog:
