@@ -15,6 +15,8 @@ from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Message, Trajectory, Turn, Usage
 
+Item = dict[str, Any]
+
 _ROLES = ("system", "developer", "user", "assistant")
 
 
@@ -25,7 +27,7 @@ def _read(file: LogFile) -> Iterator[Trajectory | Errored]:
         log = _episode(request, response, warn)
         run = Trajectory(
             log.turns,
-            instance_id=id_of(first_of(row, "instance_id", "_ng_task_index")),
+            instance_id=id_of(first_of(row, "instance_id", "_ng_task_index", "task_idx")),
             model=response.get("model") or request.get("model"),
             reward=reward_of(row.get("reward")),
             trailing=log.trailing,
@@ -41,8 +43,36 @@ def _episode(request: dict[str, Any], response: dict[str, Any], warn: Callable[[
     if isinstance(request["input"], str):
         log.add(Message("user", request["input"]))
     else:
-        log.add(*responses.read_items(_items(request, "input")))
-    output = _items(response, "output")
+        log.add(*responses.read_items(_items(request["input"])))
+    listed = response.get("output")
+    if not (isinstance(listed, list) and listed and isinstance(listed[0], list)):
+        _take_output(log, _items(listed), response)
+        return log
+    # Transitions: the whole history after each step, in which older observations may be hidden.
+    before = [] if isinstance(request["input"], str) else _items(request["input"])
+    response = response if len(listed) == 1 else {**response, "usage": None}
+    system = log.messages[: bool(request.get("instructions"))]
+    for number, state in enumerate(map(_items, listed), 1):
+        known = _known_items(state, before)
+        log.messages = [*system, *responses.read_items(state[:known])]
+        _take_output(log, state[known:], response if number == len(listed) else {})
+        before = state
+    return log
+
+
+def _known_items(state: list[Item], before: list[Item]) -> int:
+    """How many of a transition's items came before its own reply."""
+    if _replies_in(state[: len(before)]) == _replies_in(before):
+        return len(before)
+    from_model = [False, *map(responses.is_model_item, state)]
+    return max((n for n in range(len(state)) if from_model[n + 1] and not from_model[n]), default=len(state))
+
+
+def _replies_in(items: list[Item]) -> list[Message]:
+    return responses.read_items(list(filter(responses.is_model_item, items)))
+
+
+def _take_output(log: ChatLog, output: list[Item], response: dict[str, Any]) -> None:
     groups = [(from_model, list(items)) for from_model, items in groupby(output, responses.is_model_item)]
     replies = [items for from_model, items in groups if from_model]
     for from_model, items in groups:
@@ -50,17 +80,21 @@ def _episode(request: dict[str, Any], response: dict[str, Any], warn: Callable[[
             log.add(*responses.read_items(items))
             continue
         # The response's own fields are the last call's. Its usage is that or the sum, by release.
-        last = responses.read_reply({**response, "output": items, "id": None}) if items is replies[-1] else None
+        last = (
+            responses.read_reply({**response, "output": items, "id": None})
+            if response and items is replies[-1]
+            else None
+        )
         turn = last or Turn(responses.read_parts(items))
         log.report(log.reply(replace(turn, usage=(turn.usage if len(replies) == 1 else None) or _counted(items))))
-    return log
 
 
-def _items(source: dict[str, Any], name: str) -> list[dict[str, Any]]:
-    for item in objects(source, name):
+def _items(listed: Any) -> list[Item]:
+    items = objects({"items": listed}, "items")
+    for item in items:
         if item.get("role") not in (None, *_ROLES):
             raise ValueError(f"the role {item['role']!r:.40} is none of {', '.join(_ROLES)}")
-    return [{field: value for field, value in item.items() if value is not None} for item in objects(source, name)]
+    return [{field: value for field, value in item.items() if value is not None} for item in items]
 
 
 def _counted(items: list[dict[str, Any]]) -> Usage | None:

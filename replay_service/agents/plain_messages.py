@@ -27,7 +27,7 @@ from replay_service.trajectory import Trajectory, Turn
 _MESSAGE_FIELDS = ("messages", "conversations", "conversation", "trajectory")  # as data sets name the list
 
 
-def _read(file: LogFile) -> Iterator[Trajectory]:
+def read(file: LogFile) -> Iterator[Trajectory]:
     requests, warn = RequestLog(), once_each(file)
     for row in map(_normalised, rows_of(file, "messages", _is_message)):
         header = Trajectory(
@@ -141,7 +141,7 @@ PROFILE = Profile(
         Reader(
             name="openai-messages",
             recognises=_recognises,
-            read=_read,
+            read=read,
             marks=rb'"role"\s*:\s*"(system|user|assistant|agent)"',
             single_requests=True,
         ),

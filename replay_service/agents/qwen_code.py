@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from replay_service.agents.common.branches import LineTree
 from replay_service.agents.common.chatlog import ChatLog, once_each
 from replay_service.agents.common.lost_lines import (
     OTHER,
@@ -72,28 +73,35 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
 
 def _conversations(file: LogFile) -> list[tuple[tuple[str, str | None], list[LogLine]]]:
     """Each session's or sub-agent's lines that were not rewound, with a damaged line wherever one may belong."""
-    conversations: list[tuple[tuple[str, str | None], list[LogLine]]] = []
-    kept: list[LogLine] = []
-    damaged: list[LogLine] = []  # since the last whole line
+    trees: list[tuple[tuple[str, str | None], LineTree]] = []
+    tree = LineTree()
+    damaged: list[LogLine] = []  # in the whole file
+    placed = 0  # those that came before the last whole line
     for line in lines_of(file):
         if line.damage:
             damaged.append(line)
             continue
         record = line.record
         speaker, parent = (record["sessionId"], record.get("agentId")), record.get("parentUuid")
-        if not conversations or conversations[-1][0] != speaker:
-            kept += damaged
-            conversations.append((speaker, kept := []))
-        while record.get("subtype") == "rewind" and kept and kept[-1].record.get("uuid") != parent:
-            if kept[-1].damage:  # it may be the line that the user went back to
-                damaged.append(kept[-1])
-            kept.pop()
-        if damaged and not (kept and kept[-1].record.get("uuid") == parent != record["uuid"]):
-            kept.append(worst_of(damaged))
-        kept.append(line)
-        damaged = []
-    kept += damaged
-    return conversations
+        if not trees or trees[-1][0] != speaker:
+            if damaged[placed:]:
+                tree.add(worst_of(damaged[placed:]))
+            trees.append((speaker, tree := LineTree()))
+        if record["uuid"] in tree:  # a further piece of the line before
+            parent = None
+        is_root = not parent and record.get("subtype") == "rewind"
+        if not is_root and parent not in tree and (suspects := damaged[placed:] or (damaged if parent else [])):
+            tree.add_lost(parent, suspects)
+        tree.add(line, parent, is_root)
+        placed = len(damaged)
+    if damaged[placed:]:
+        tree.add(worst_of(damaged[placed:]))
+    return [(who, [tree.lines[at] for at in tree.branch(list(map(_step_of, tree.lines)))]) for who, tree in trees]
+
+
+def _step_of(line: LogLine) -> Any:
+    is_step = line.record.get("type") in ("user", "assistant") or line.record.get("subtype") == "rewind"
+    return line.record["uuid"] if is_step and not line.damage else None
 
 
 class _QwenMeanings:

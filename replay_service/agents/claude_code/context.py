@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from replay_service.agents.claude_code.replies import blocks_in
 from replay_service.agents.common.values import dig, moment_of, timing_of, tools_of
 from replay_service.dialects import messages
 from replay_service.dialects.base import objects, text_of
@@ -26,15 +27,7 @@ class LineGroup:
 
 
 def blocks_of(step: LineGroup) -> list[dict[str, Any]]:
-    return [
-        block
-        for message in (line["message"] for line in step.lines)
-        for block in (
-            [{"type": "text", "text": message["content"]}]
-            if isinstance(message["content"], str)
-            else objects(message, "content")
-        )
-    ]
+    return [block for line in step.lines for block in blocks_in(line)]
 
 
 class Requests:

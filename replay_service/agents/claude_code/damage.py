@@ -1,30 +1,23 @@
 """What each of Claude Code's lines is, for finding where a reply lost one."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from replay_service.agents.claude_code.context import LineGroup, blocks_of
+from replay_service.agents.claude_code.replies import blocks_in
 from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, UNREAD_REPLY, LogLine, Meaning
 from replay_service.agents.common.values import dig
 from replay_service.files.records import LogFile
 
 
-def reply_key(record: dict[str, Any]) -> tuple[Any, Any]:
-    """One call is one line for each block, and tool results may come between them."""
-    return record["message"].get("id") or record["uuid"], record.get("requestRef") or record.get("requestId")
-
-
-def meaning_of(line: LogLine) -> Meaning:
-    record, message = line.record, line.record.get("message")
-    content = dig(message, "content")
-    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+def meaning_of(line: LogLine, reply: Hashable = None) -> Meaning:
+    record, message, blocks = line.record, line.record.get("message"), blocks_in(line.record)
     kind = record.get("type") or dig(message, "role")
     if kind == "assistant":
         if line.damage:
-            return Meaning("reply", reply=line.number)
+            return Meaning("reply", reply=("damaged", line.number))
         calls = [block.get("id") for block in blocks if block.get("type") == "tool_use"]
         ends = dig(message, "stop_reason") == "end_turn" and any(block.get("type") == "text" for block in blocks)
-        return Meaning("reply", calls, reply_key(record), ends)
+        return Meaning("reply", calls, reply, ends)
     if dig(message, "role") == "assistant" and not line.damage:
         return UNREAD_REPLY
     if kind == "user":

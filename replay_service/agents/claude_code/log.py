@@ -7,34 +7,26 @@ from msgspec.structs import replace
 
 from replay_service.agents.claude_code import sub_agents
 from replay_service.agents.claude_code.context import ClaudeContext, LineGroup, Requests
-from replay_service.agents.claude_code.damage import before_missing_call, meaning_of, reply_key
-from replay_service.agents.common.lost_lines import LogLine, before_lost_reply, lines_of, worst_of
+from replay_service.agents.claude_code.damage import before_missing_call, meaning_of
+from replay_service.agents.claude_code.replies import is_prompt, reply_starts
+from replay_service.agents.common.branches import LineTree
+from replay_service.agents.common.lost_lines import LogLine, before_lost_reply, lines_of
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig
-from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Trajectory
 
 
-class SessionThread:
-    """One conversation, in file order. Parallel results fork the parent chain, so a walk from its leaf loses some."""
-
-    def __init__(self) -> None:
-        self.lines: list[LogLine] = []
-        self._prompt_after: dict[str, int] = {}
+class SessionThread(LineTree):
+    """One conversation, with the branches that the user left."""
 
     def take(self, line: LogLine, file: LogFile) -> None:
         record = line.record
-        if record.get("type") == "assistant":
-            if dig(record, "message", "role") != "assistant" and not dig(record, "message", "content"):
-                file.warn("this record is garbled and holds no reply, so it was left out")
-                return
-        elif _is_prompt(record) and (parent := record.get("parentUuid")):
-            # A second prompt after one line: the user went back, and left what followed the first.
-            position = self._prompt_after.setdefault(parent, len(self.lines))
-            del self.lines[position:]
-            self._prompt_after = {uuid: at for uuid, at in self._prompt_after.items() if at <= position}
-        self.lines.append(line)
+        is_garbled = dig(record, "message", "role") != "assistant" and not dig(record, "message", "content")
+        if record.get("type") == "assistant" and is_garbled:
+            file.warn("this record is garbled and holds no reply, so it was left out")
+        else:
+            self.add(line, _parent_of(record))
 
     @property
     def records(self) -> list[dict[str, Any]]:
@@ -45,31 +37,35 @@ class SessionThread:
         kinds = (record.get("type") for record in self.records)
         return next((kind for kind in kinds if kind in ("user", "assistant")), None) == "assistant"
 
-    def open_with(self, prompt: str) -> None:
-        record = {"type": "user", "uuid": "", "message": {"role": "user", "content": prompt}}
-        self.lines.insert(0, LogLine(self.lines[0].number, record))
-
     def _steps(self, file: LogFile) -> list[LineGroup]:
+        lines = [self.lines[at] for at in self.branch(_steps_of(self.lines))]
+        starts = dict(zip(map(id, lines), _steps_of(lines), strict=True))
         steps: dict[Hashable, LineGroup] = {}
-        for position, (number, record, damage) in enumerate(before_lost_reply(self.lines, meaning_of, file)):
-            if not damage:
-                key = reply_key(record) if record.get("type") == "assistant" else position
-                steps.setdefault(key, LineGroup(number, [])).lines.append(record)
+        for line in before_lost_reply(lines, lambda line: meaning_of(line, starts[id(line)]), file):
+            if not line.damage:
+                key = starts[id(line)] if line.record.get("type") == "assistant" else object()
+                steps.setdefault(key, LineGroup(line.number, [])).lines.append(line.record)
         return list(steps.values())
 
-    def trajectory(self, requests: Requests, file: LogFile) -> Trajectory | None:
+    def trajectory(self, requests: Requests, file: LogFile, prompt: str | None = None) -> Trajectory | None:
+        """`prompt` is what another log says that it opened with."""
+        opening = {"type": "user", "uuid": "", "message": {"role": "user", "content": prompt}}
+        steps = [LineGroup(self.lines[0].number, [opening])] if prompt and self.lacks_prompt else []
         context = ClaudeContext(requests)
-        context.play(before_missing_call(self._steps(file), file), file)
+        context.play(before_missing_call(steps + self._steps(file), file), file)
         turns = context.transcript.turns
         return Trajectory(turns, model=context.model, agent="claude-code", trailing=context.trailing) if turns else None
 
 
-def _is_prompt(line: dict[str, Any]) -> bool:
-    if line.get("type") != "user" or line.get("isMeta"):
-        return False
-    message = line["message"]
-    blocks = [] if isinstance(message.get("content"), str) else objects(message, "content")
-    return not any(block.get("type") == "tool_result" for block in blocks)
+def _parent_of(record: dict[str, Any]) -> Any:
+    return record.get("parentUuid") or record.get("logicalParentUuid")
+
+
+def _steps_of(lines: list[LogLine]) -> list[Hashable]:
+    """For each line of a reply or a prompt, where that starts. Lines may pass over a summary, which still holds."""
+    records = [{} if line.damage else line.record for line in lines]
+    prompts = {at: at for at, record in enumerate(records) if is_prompt(record) and not record.get("isCompactSummary")}
+    return list(map((prompts | reply_starts(records)).get, range(len(lines))))
 
 
 def _threads(file: LogFile, requests: Requests) -> list[SessionThread]:
@@ -90,20 +86,21 @@ def _threads(file: LogFile, requests: Requests) -> list[SessionThread]:
             continue
         seen.add((record.get("sessionId"), record["uuid"]))
         speaker = bool(record.get("isSidechain")), record.get("agentId")
-        parent = record["parentUuid"] or record.get("logicalParentUuid")
+        parent = _parent_of(record)
         thread = thread_of.get((speaker, parent))
         lacks_parent = thread is None and bool(parent or record.get("subtype") == "compact_boundary")
         if lacks_parent:
             thread = newest.get((speaker, record.get("sessionId")))
         if thread is None:
             threads.append(thread := SessionThread())
-        if lacks_parent and damaged:  # sound files also name parents that they do not hold
-            thread.lines.append(worst_of(damaged))
+        if lacks_parent and damaged and parent not in thread:
+            thread.add_lost(parent, damaged)
         thread_of[speaker, record["uuid"]] = newest[speaker, record.get("sessionId")] = thread
         thread.take(line, file)
         unplaced[thread] = len(damaged)
     for thread, start in unplaced.items():
-        thread.lines += damaged[start : start + 1]
+        if damaged[start:]:
+            thread.add(damaged[start])
     return threads
 
 
@@ -113,13 +110,12 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
         if not (records := thread.records):
             continue
         first, last = records[0], records[-1]
-        session, parent = last.get("sessionId"), None
+        session, parent, prompt = last.get("sessionId"), None, None
         if first.get("isSidechain"):
             agent_id = first.get("agentId") or first["uuid"]
-            if thread.lacks_prompt and (prompt := sub_agents.prompt_of(agent_id, str(session), file.path)):
-                thread.open_with(prompt)
+            prompt = sub_agents.prompt_of(agent_id, str(session), file.path) if thread.lacks_prompt else None
             session, parent = f"{session}/{agent_id}", session
-        if run := thread.trajectory(requests, file):
+        if run := thread.trajectory(requests, file, prompt):
             yield replace(run, session=session, parent_session=parent)
 
 

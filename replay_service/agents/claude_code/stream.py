@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from replay_service.agents.claude_code import log
 from replay_service.agents.claude_code.context import Requests
 from replay_service.agents.claude_code.damage import meaning_of
+from replay_service.agents.claude_code.replies import blocks_in
 from replay_service.agents.common.lost_lines import LogLine, lines_of
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig
@@ -37,7 +38,7 @@ class _Stream:
         event = line.record
         if line.damage:
             for call in self._running if meaning_of(line).role != "other" else ():
-                self.threads[call].lines.append(line)
+                self.threads[call].add(line)
             return
         call, uuid = event.get("parent_tool_use_id"), event.get("uuid") or f"line {len(self._seen)}"
         if uuid in self._seen:
@@ -48,7 +49,7 @@ class _Stream:
             self._take_partial(event["event"], call)
         elif dig(event, "message", "role") or event.get("type") in _KINDS or event.get("subtype") == "compact_boundary":
             self.threads[call].take(line, file)
-            self._running |= {call, *(block.get("id") for block in _blocks(event) if dig(block, "input", "prompt"))}
+            self._running |= {call, *(block.get("id") for block in blocks_in(event) if dig(block, "input", "prompt"))}
             self._close_sub_agent(line, file)
 
     def _take_partial(self, event: dict[str, Any], call: str | None) -> None:
@@ -65,7 +66,7 @@ class _Stream:
 
     def _close_sub_agent(self, line: LogLine, file: LogFile) -> None:
         """A sub-agent's closing reply is printed only as the result of the call that started it."""
-        call = next((block.get("tool_use_id") for block in _blocks(line.record)), None)
+        call = next((block.get("tool_use_id") for block in blocks_in(line.record)), None)
         report = dig(line.record, "tool_use_result", "content")
         if call and report and dig(line.record, "tool_use_result", "agentId"):
             self._running.discard(call)
@@ -79,12 +80,10 @@ class _Stream:
                 self.threads[call].take(LogLine(line.number, reply), file)
 
     def runs(self, file: LogFile) -> Iterator[Trajectory]:
-        blocks = [block for thread in self.threads.values() for record in thread.records for block in _blocks(record)]
+        blocks = [block for thread in self.threads.values() for record in thread.records for block in blocks_in(record)]
         prompts = {block.get("id"): dig(block, "input", "prompt") for block in blocks}
         for call, thread in self.threads.items():
-            if call and thread.lacks_prompt and prompts.get(call):
-                thread.open_with(prompts[call])
-            if (run := thread.trajectory(Requests(), file)) is None:
+            if not thread.lines or (run := thread.trajectory(Requests(), file, call and prompts.get(call))) is None:
                 continue
             run = replace(run, session=self.session)
             if call:
@@ -94,11 +93,6 @@ class _Stream:
                 yield replace(run, turns=turns, session=f"{self.session}/{call}", parent_session=self.session)
             else:
                 yield replace(run, key=self.session or file.path.stem) if thread.lacks_prompt else run
-
-
-def _blocks(event: dict[str, Any]) -> list[dict[str, Any]]:
-    content = dig(event, "message", "content")
-    return content if isinstance(content, list) else []
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:

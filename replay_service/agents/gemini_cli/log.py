@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from replay_service.agents.common.chatlog import ChatLog, once_each
 from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, LogLine, Meaning, before_lost_reply, lines_of
@@ -17,6 +17,12 @@ NAME = "gemini-cli"
 _RESULT_CAPTION = re.compile(r"(?:\[Function Response: [^\]]*\]\s*)+")  # older releases log this as a user's words
 _TIME_IN_ID = re.compile(r"[-_](\d{13})[-_]")  # of a call that the model gave no id: when it came, in milliseconds
 _NOTICES = ("info", "error", "warning")  # shown to the user only
+_AFTER_DAMAGE = "after damage"  # our mark on a rewind that follows lost lines
+
+
+class _Run(NamedTuple):
+    calls: list[tuple[list[Message], int, Turn]]  # a history that starts with the request, its length, and the reply
+    messages: list[Message]  # at the end
 
 
 class _ChatSession:
@@ -34,7 +40,9 @@ class _ChatSession:
         self._history: dict[str, list[Message]] = {}
         self._time: float | None = None  # of the last thing that the model had to wait for
         self._flat: list[Message] | None = None  # `_history` as one list, which only grows: a change makes a new one
-        self.calls: dict[str, tuple[list[Message], int, Turn]] = {}  # such a list, its length then, and the reply
+        self._calls: dict[str, tuple[list[Message], int, Turn]] = {}
+        self._stopped: list[_Run] = []
+        self._rolled_back: _Run | None = None  # as it was before a rollback that no reply has followed
         for change in changes:
             self._apply(change)
 
@@ -44,12 +52,26 @@ class _ChatSession:
             self._flat = [message for messages in self._history.values() for message in messages]
         return self._flat
 
+    def runs(self) -> list[_Run]:
+        """Those that were stopped, and the one that the session ends with."""
+        last = self._rolled_back or _Run(list(self._calls.values()), self.messages)
+        return [*(run for run in self._stopped if run is not last), last]
+
+    def _rewind(self, target: str, is_sound: bool) -> None:
+        """Stopped in mid-task, the agent itself goes back to before the prompt. The turns until then did happen."""
+        before, ids = _Run(list(self._calls.values()), self.messages), list(self._history)
+        was_at_work = bool(before.messages and (before.messages[-1].role != "assistant" or before.messages[-1].calls))
+        for undone in ids[ids.index(target) if target in ids else 0 :]:
+            del self._history[undone]
+            self._calls.pop(undone, None)
+        self._flat = None
+        if is_sound and was_at_work and len(self._calls) < len(before.calls) and not self._rolled_back:
+            self._rolled_back = before
+            self._stopped += [before] if dig(self._whole.get(target), "type") == "user" else []
+
     def _apply(self, change: dict[str, Any]) -> None:
         if "$rewindTo" in change:
-            ids, self._flat = list(self._history), None
-            for undone in ids[ids.index(change["$rewindTo"]) if change["$rewindTo"] in ids else 0 :]:
-                del self._history[undone]
-                self.calls.pop(undone, None)
+            self._rewind(change["$rewindTo"], _AFTER_DAMAGE not in change)
         elif "$patch" in change:
             self._patch(change["$patch"])
             self._flat = None
@@ -95,7 +117,8 @@ class _ChatSession:
             self._append(message["id"], _said("model", content))  # the agent's own words, or a copy
         else:
             turn = _reply(message, self._time, time)
-            self.calls.setdefault(message["id"], (self.messages, len(self.messages), turn))
+            self._calls.setdefault(message["id"], (self.messages, len(self.messages), turn))
+            self._rolled_back = None
             calls = objects(message, "toolCalls")
             results = [] if self._has_result_messages else _results_of(calls)
             self._append(message["id"], [turn.as_message(), *results])
@@ -194,27 +217,28 @@ def _sound_changes(lines: list[LogLine], file: LogFile) -> list[dict[str, Any]]:
     sound = before_lost_reply(lines, _meaning_of, file)
     changes = [line.record for line in sound if not line.damage]
     ids = {change["id"] for change in changes if "id" in change}
-    return changes + [line.record for line in lines[len(sound) :] if line.record.get("$rewindTo") in ids]
+    rewinds = [line.record for line in lines[len(sound) :] if line.record.get("$rewindTo") in ids]
+    return changes + [{**rewind, _AFTER_DAMAGE: True} for rewind in rewinds]
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:
     for lines in _sessions(file):
         header, changes = lines[0].record, _sound_changes(lines, file)
-        session, log = _ChatSession(changes), ChatLog(warn=once_each(file))
-        seen: list[Message] = []
-        for history, length, turn in session.calls.values():
-            _bring_up_to(log, seen, history[:length])
-            log.report(log.reply(turn))
-            seen = history[: length + 1]
-        _bring_up_to(log, seen, session.messages)
-        yield Trajectory(
-            log.turns,
-            model=next((change["model"] for change in changes if change.get("model")), None),
-            agent=NAME,
-            session=header.get("sessionId"),
-            parent_session=file.path.parent.name if header.get("kind") == "subagent" else None,
-            trailing=log.trailing,
-        )
+        for run in _ChatSession(changes).runs():
+            log, seen = ChatLog(warn=once_each(file)), list[Message]()
+            for history, length, turn in run.calls:
+                _bring_up_to(log, seen, history[:length])
+                log.report(log.reply(turn))
+                seen = history[: length + 1]
+            _bring_up_to(log, seen, run.messages)
+            yield Trajectory(
+                log.turns,
+                model=next((change["model"] for change in changes if change.get("model")), None),
+                agent=NAME,
+                session=header.get("sessionId"),
+                parent_session=file.path.parent.name if header.get("kind") == "subagent" else None,
+                trailing=log.trailing,
+            )
 
 
 def _bring_up_to(log: ChatLog, seen: list[Message], history: list[Message]) -> None:

@@ -19,10 +19,10 @@ _ID_OF_PARSED_CALL = re.compile(r"toolu_\d{1,4}")  # what OpenHands names a call
 
 
 class _EventHistory:
-    def __init__(self, latencies: dict[Any, Any], warn: Callable[[str], None]) -> None:
+    def __init__(self, metrics: Any, warn: Callable[[str], None]) -> None:
         self.log = ChatLog(warn=warn)
         self.model: str | None = None
-        self._latencies = latencies
+        self._latencies = sdk.by_response([metrics], "response_latencies")
         self._event_ids: list[int] = []  # of each message in the history
         self._response_id: str | None = None
         self._calls_to_come: list[str] = []
@@ -57,7 +57,7 @@ class _EventHistory:
             if (turn := turn_of_response(response)) is None:
                 raise ValueError(f"the response {response.get('id')} holds no reply")
             from_text = any(_ID_OF_PARSED_CALL.fullmatch(call.id) for call in turn.calls)
-            timing = timing_of(duration=number_of(self._latencies.get(response.get("id"))))
+            timing = timing_of(duration=number_of(dig(next(self._latencies[response.get("id")], None), "latency")))
             self.log.reply(replace(turn, rebuilt=turn.rebuilt or from_text, timing=timing))
             self.log.report(turn, response["choices"][0]["message"])
             self.model = self.model or response.get("model")
@@ -97,8 +97,7 @@ def _trajectory(row: dict[str, Any], warn: Callable[[str], None]) -> Trajectory:
 
 
 def _run_of(events: list[dict[str, Any]], row: dict[str, Any], warn: Callable[[str], None]) -> Trajectory:
-    latencies = dig(row, "metrics", "response_latencies") or ()
-    run = _EventHistory({entry.get("response_id"): entry.get("latency") for entry in latencies}, warn)
+    run, events = _EventHistory(row.get("metrics"), warn), list(_with_sources(events))
     # The event store keeps single events and pages of them in files of their own. Without a task they are no run.
     if any(event.get("action") == "message" and event.get("source") == "user" for event in events):
         for event in events:
@@ -111,12 +110,30 @@ def _run_of(events: list[dict[str, Any]], row: dict[str, Any], warn: Callable[[s
     )
 
 
+def _with_sources(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """An export may leave `source` out of the user's actions, or out of all."""
+    names_agent = any(event.get("action") and event.get("source") == "agent" for event in events)
+    is_agents_turn = False
+    for event in events:
+        if (action := event.get("action")) and not event.get("source"):
+            waits = dig(event, "args", "wait_for_response") if action == "message" else None
+            is_agents = is_agents_turn and not names_agent if waits is None else waits
+            event = {**event, "source": "agent" if is_agents else "user"}
+        if action in ("message", "finish"):
+            is_agents_turn = action == "message" and event["source"] == "user"
+        yield event
+
+
 def _read(file: LogFile) -> Iterator[Trajectory]:
     warn = once_each(file)
     return (_trajectory(row, warn) for row in rows_of(file, "history", _is_event))
 
 
 def _is_event(value: Any) -> bool:
+    if dig(value, "source") is None:
+        return isinstance(value, dict) and (
+            value.keys() >= {"action", "args"} or value.keys() >= {"observation", "extras"}
+        )
     return dig(value, "source") in ("user", "agent", "environment") and ("action" in value or "observation" in value)
 
 

@@ -65,8 +65,9 @@ def _before_torn(events: list[sdk.Event], torn: Damage, file: LogFile) -> list[s
     if torn.beginning.get("source") not in (None, "agent") or not events or events[-1]["kind"] != "ActionEvent":
         return events
     file.warn("a call of the last reply may be missing, so the run ends before that reply")
-    response = events[-1].get("llm_response_id")
-    return [event for event in events if (event["kind"], event.get("llm_response_id")) != ("ActionEvent", response)]
+    while events and events[-1]["kind"] == "ActionEvent":
+        events = events[:-1]
+    return events
 
 
 def _read(file: LogFile) -> Iterator[Trajectory]:

@@ -1,6 +1,7 @@
 """The OpenHands SDK's events, which are typed by `kind`."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -25,16 +26,21 @@ def is_event(value: Any) -> bool:
     return isinstance(dig(value, "kind"), str) and dig(value, "source") in ("user", "agent", "environment", "hook")
 
 
+def by_response(metrics: list[Any], name: str) -> defaultdict[Any, Iterator[Any]]:
+    """The entries of each response id in their order, since a relay may give every reply one id."""
+    listed: defaultdict[Any, list[Any]] = defaultdict(list)
+    for entry in (entry for of_model in metrics for entry in dig(of_model, name) or ()):
+        listed[entry.get("response_id")].append(entry)
+    return defaultdict(lambda: iter(()), {key: iter(entries) for key, entries in listed.items()})
+
+
 class _Conversation:
-    def __init__(self, metrics: Iterable[Any], warn: Callable[[str], None]) -> None:
+    def __init__(self, metrics: list[Any], warn: Callable[[str], None]) -> None:
         self.log = ChatLog(warn=warn)
         self._warn = warn
         # What the model sees: each event with its message. The calls of one reply after the first have no message.
         self._view: list[tuple[Event, Message | None]] = []
-        self._usages, self._latencies = (
-            {entry["response_id"]: entry for of_model in metrics for entry in dig(of_model, name) or ()}
-            for name in ("token_usages", "response_latencies")
-        )
+        self._usages, self._latencies = by_response(metrics, "token_usages"), by_response(metrics, "response_latencies")
 
     def take(self, events: list[Event]) -> None:
         for batch, grouped in groupby(filter(_concerns_the_model, events), _batch_of):
@@ -77,7 +83,7 @@ class _Conversation:
 
     def _measured(self, turn: Turn, event: Event) -> Turn:
         response_id = event.get("llm_response_id")
-        counts = self._usages.get(response_id)
+        counts = next(self._usages[response_id], None)
         usage = Usage(
             prompt_tokens=count_in(counts, "prompt_tokens"),
             completion_tokens=count_in(counts, "completion_tokens"),
@@ -85,7 +91,7 @@ class _Conversation:
             cache_write_tokens=count_in(counts, "cache_write_tokens"),
             reasoning_tokens=count_in(counts, "reasoning_tokens"),
         )
-        timing = timing_of(duration=number_of(dig(self._latencies.get(response_id), "latency")))
+        timing = timing_of(duration=number_of(dig(next(self._latencies[response_id], None), "latency")))
         return replace(turn, usage=usage if counts else None, timing=timing)
 
 
