@@ -270,6 +270,8 @@ class Trajectory(_Value, frozen=True):
     scope: str | None = None  # equal for runs that the recorder got under one session header and run label
     cut_short: bool = False  # its harness stopped the agent, which had not finished
     lacks: tuple[str, ...] = ()  # as `Profile.log_lacks`, where this log holds less than its agent's own
+    rewards: dict[str, float] = {}  # by name, where `reward` alone does not say it all
+    task_set: str | None = None  # within which its instance id names one task, whatever the prompts are
 
     @property
     def linear(self) -> bool:

@@ -101,12 +101,8 @@ def _usage(usage: _StoredUsage | None) -> Usage | None:
 
 def _trial_of(log: Path) -> LoggedTrial | None:
     """`<id>__<suffix>/agent/pi-*.log`, with or without Harbor's `result.json`."""
-    if not (log.name.startswith("pi-") and ".log" in log.suffixes and (folder := log.parent.resolve()).name == "agent"):
-        return None
-    if trial := harbor_trial(log):
-        return dataclasses.replace(trial, marker_wins=True)
-    instance_id = folder.parent.name.rpartition("__")[0]
-    return LoggedTrial(folder, instance_id, marker_wins=True) if instance_id else None
+    is_its_log = log.name.startswith("pi-") and ".log" in log.suffixes and log.parent.resolve().name == "agent"
+    return dataclasses.replace(trial, marker_wins=True) if is_its_log and (trial := harbor_trial(log)) else None
 
 
 def bridge_status(result: Message, tool: str) -> ToolStatus | None:

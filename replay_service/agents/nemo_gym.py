@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service.agents.common.chatlog import ChatLog, once_each
+from replay_service.agents.common.chatlog import ChatLog, once_each, with_tokens
 from replay_service.agents.common.reader import Errored, Reader
 from replay_service.agents.common.values import decoded, dig, first_of, id_of, reward_of, tools_of
 from replay_service.agents.profile import Profile
@@ -17,6 +17,7 @@ from replay_service.trajectory import Message, Trajectory, Turn, Usage
 
 Item = dict[str, Any]
 
+_SAMPLED = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 _ROLES = ("system", "developer", "user", "assistant")
 
 
@@ -86,6 +87,7 @@ def _take_output(log: ChatLog, output: list[Item], response: dict[str, Any]) -> 
             else None
         )
         turn = last or Turn(responses.read_parts(items))
+        turn = with_tokens(turn, *map(items[-1].get, _SAMPLED))
         log.report(log.reply(replace(turn, usage=(turn.usage if len(replies) == 1 else None) or _counted(items))))
 
 

@@ -39,6 +39,8 @@ class LoggedTrial:
     logs: Path  # its `agent` folder
     instance_id: str
     reward: float | None = None
+    rewards: Mapping[str, float] = field(default_factory=dict)  # by name
+    task_set: str | None = None  # as in `Trajectory`
     failure: str | None = None  # why it did not run to a verdict
     durations: tuple[float | None, ...] = ()  # of each model call
     timed_out: bool = False  # the harness stopped the agent
@@ -52,6 +54,9 @@ class Neighbours(Protocol):
 
     def grouped(self, key: Callable[[Path], object]) -> Mapping[object, list[Path]]:
         """The files by `key`, which is called once for each."""
+
+    def log_in(self, folder: Path) -> Path | None:
+        """One of the files right in `folder` that holds a run."""
 
     def reader_of(self, path: Path) -> Reader | None:
         """None for a file that is no log, or a damaged one."""

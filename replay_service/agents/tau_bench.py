@@ -1,10 +1,12 @@
 """The results of tau-bench (rows with `traj`) and of tau2-bench (`simulations`): the agent's side of each."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
+from replay_service import jsontext
 from replay_service.agents.common.chatlog import ChatLog, messages_of, once_each, turn_of
 from replay_service.agents.common.reader import Errored, Reader
 from replay_service.agents.common.values import decoded, dig, id_of, number_of, reward_of, timing_of
@@ -22,20 +24,20 @@ def _read(file: LogFile) -> Iterator[Trajectory | Errored]:
         if record.get("traj") is not None:
             yield _row(record, warn)
         else:
-            model = dig(record, "info", "agent_info", "llm")
             for simulation in objects(record, "simulations") if "simulations" in record else [record]:
-                yield _simulation(simulation, model, warn)
+                yield _simulation(simulation, record.get("info"), warn)
 
 
 def _row(row: dict[str, Any], warn: Callable[[str], None]) -> Trajectory | Errored:
     log = ChatLog(warn=warn)
     log.take(decoded(row["traj"]))
-    run = _trajectory(log, row["task_id"], row.get("reward"))
+    policy = next((message.text for message in log.messages if message.role == "system"), "")  # one for each domain
+    run = _trajectory(log, row["task_id"], row.get("reward"), policy and f"{zlib.crc32(jsontext.dumps(policy)):08x}")
     error = dig(row, "info", "error")
     return Errored(run, str(error)[:200]) if error else run
 
 
-def _simulation(simulation: dict[str, Any], model: str | None, warn: Callable[[str], None]) -> Trajectory | Errored:
+def _simulation(simulation: dict[str, Any], info: Any, warn: Callable[[str], None]) -> Trajectory | Errored:
     log = ChatLog(warn=warn)
     if simulation.get("ticks"):
         warn("a voice simulation's `ticks` are not understood and are not served")
@@ -47,7 +49,8 @@ def _simulation(simulation: dict[str, Any], model: str | None, warn: Callable[[s
             log.report(log.reply(_reply(message)), message)
         else:  # also the fixed greeting that opens a simulation
             log.add(*messages_of({**message, "tool_call_id": message.get("id")}))
-    run = replace(_trajectory(log, simulation["task_id"], dig(simulation, "reward_info", "reward")), model=model)
+    domain, reward = dig(info, "environment_info", "domain_name"), dig(simulation, "reward_info", "reward")
+    run = replace(_trajectory(log, simulation["task_id"], reward, domain), model=dig(info, "agent_info", "llm"))
     return Errored(run, "infrastructure_error") if simulation["termination_reason"] == "infrastructure_error" else run
 
 
@@ -60,8 +63,10 @@ def _reply(message: dict[str, Any]) -> Turn:
     return replace(turn, timing=timing_of(duration=number_of(message.get("generation_time_seconds"))))
 
 
-def _trajectory(log: ChatLog, task_id: Any, reward: Any) -> Trajectory:
-    return Trajectory(log.turns, id_of(task_id), agent=_NAME, reward=reward_of(reward), trailing=log.trailing)
+def _trajectory(log: ChatLog, task_id: Any, reward: Any, domain: str | None) -> Trajectory:
+    """Each domain numbers its tasks from 0, and the simulated user words a task anew in each trial."""
+    run = Trajectory(log.turns, id_of(task_id), agent=_NAME, reward=reward_of(reward), trailing=log.trailing)
+    return replace(run, task_set=domain or _NAME)
 
 
 def _recognises(record: dict[str, Any]) -> bool:

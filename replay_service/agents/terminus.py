@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from replay_service.actions import Type
@@ -18,35 +17,29 @@ SUMMARISER = "terminus-2-summarization"
 
 _COMMAND, _DONE = "bash_command", "mark_task_complete"
 _PROSE = re.compile(r"(?:Analysis: (.*?))?(?:(?:\A|\n)Plan: (.*))?", re.DOTALL)
-_EPISODE = re.compile(r"call_(\d+)_")
 _JSON_KEYSTROKES = re.compile(r'"keystrokes"\s*:\s*("(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*")')
 _XML_KEYSTROKES = re.compile(r"<keystrokes[^>]*>(.*?)</keystrokes>", re.DOTALL)
 _REFUSED = "Previous response had parsing errors"
 
 
+def has_only_its_calls(calls: Sequence[dict[str, Any]]) -> bool:
+    """False for an agent that is built on it and has real tools."""
+    return all(call["function_name"] in (_COMMAND, _DONE) for call in calls)
+
+
 def is_digest(text: str, calls: Sequence[dict[str, Any]], results: Sequence[dict[str, Any]]) -> bool:
     """False for the steps that Harbor keeps verbatim: all with `raw_content`, and those that it could not parse."""
-    if any(call["function_name"] not in (_COMMAND, _DONE) for call in calls):
-        return False
     refused = any(text_of(result.get("content")).startswith(_REFUSED) for result in results)
     return bool(calls) or (not refused and _PROSE.fullmatch(text) is not None)
 
 
-def reply_text(
-    text: str, calls: Sequence[dict[str, Any]], parser: str | None, folder: Path, number: int
-) -> tuple[str, bool]:
-    """What the model wrote in its reply `number`, and whether that had to be rebuilt."""
+def rebuilt_reply(text: str, calls: Sequence[dict[str, Any]], parser: str | None) -> str | None:
+    """What the model may have written. None if the step's text is not Harbor's prose."""
     if (prose := _PROSE.fullmatch(text)) is None:
-        return text, False
-    analysis, plan = prose[1] or "", prose[2] or ""
+        return None
     commands = [call["arguments"] for call in calls if call["function_name"] == _COMMAND]
-    episode = _EPISODE.match(calls[0].get("tool_call_id") or "") if calls else None
-    saved = _saved_response(folder, episode[1] if episode else str(number))
-    pieces = [analysis, plan, *(command["keystrokes"] for command in commands)]
-    if saved and any(pieces) and all(_holds(saved, piece) for piece in pieces):
-        return saved, False
     done = any(call["function_name"] == _DONE for call in calls)
-    return _written(parser, analysis, plan, commands, done), True
+    return _written(parser, prose[1] or "", prose[2] or "", commands, done)
 
 
 def _written(parser: str | None, analysis: str, plan: str, commands: Sequence[dict[str, Any]], done: bool) -> str:
@@ -54,19 +47,6 @@ def _written(parser: str | None, analysis: str, plan: str, commands: Sequence[di
         return _xml(analysis, plan, commands, done)
     reply = {"analysis": analysis, "plan": plan, "commands": commands, "task_complete": done}
     return json.dumps(reply, indent=2, ensure_ascii=False)
-
-
-def _saved_response(folder: Path, episode: str) -> str | None:
-    path = folder / f"episode-{episode}" / "response.txt"
-    try:
-        return path.read_bytes().decode() if path.is_file() else None
-    except (OSError, UnicodeDecodeError):
-        return None
-
-
-def _holds(response: str, piece: str) -> bool:
-    spellings = piece, json.dumps(piece)[1:-1], json.dumps(piece, ensure_ascii=False)[1:-1]
-    return any(spelling in response for spelling in spellings)
 
 
 def _xml(analysis: str, plan: str, commands: Sequence[dict[str, Any]], done: bool) -> str:

@@ -127,6 +127,9 @@ class Rows:
             examples=examples,
             opening=opening,
             first_request=first_request,
+            task_set=run.task_set,
+            has_sure_id=bool(marker or run.key or run.turns[0].ask)
+            or not (run.task_set or profile_named(run.agent) is ANY_AGENT or names[0].isdecimal()),
         )
 
     def _add_calls(self) -> None:

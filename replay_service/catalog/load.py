@@ -82,10 +82,22 @@ def trajectories_in(
         report.passed_over.append((path, NOT_A_LOG if error.line else error.cause))
     except LogError as error:
         is_foreign = isinstance(error, recognition.UnknownForm)
+        if is_foreign and not is_named and (holder := _converted_log(path, neighbours)):
+            report.passed_over.append((path, f"the same run as {holder}"))
+            return
         if not settings.skip_damaged and (is_named or not is_foreign):
             is_alone = is_named and len(settings.paths) == 1
             raise UserError(str(error) if is_alone else f"{error}. {_WAY_ROUND}") from None
         report.skipped.append((path, f"{UNREADABLE if is_foreign else _DAMAGED}{error}"))
+
+
+def _converted_log(path: Path, neighbours: LoadedFiles) -> Path | None:
+    """For a log that we cannot read, what its harness has made of it."""
+    try:
+        trial = trial_of(path)
+    except LogError:
+        return None
+    return neighbours.log_in(trial.logs) if trial else None
 
 
 def _load_file(
@@ -124,7 +136,9 @@ def _in_trial(trajectory: Trajectory, trial: LoggedTrial) -> Trajectory:
         )
     instance_id = None if trial.marker_wins and _has_marker(trajectory) else trial.instance_id
     reward = trajectory.reward if trial.reward is None else trial.reward
-    return replace(trajectory, turns=turns, instance_id=instance_id, reward=reward, cut_short=trial.timed_out)
+    rewards = dict(trial.rewards) if len(trial.rewards) > 1 else {}
+    trajectory = replace(trajectory, turns=turns, instance_id=instance_id, reward=reward, rewards=rewards)
+    return replace(trajectory, cut_short=trial.timed_out, task_set=trial.task_set)
 
 
 def _has_marker(trajectory: Trajectory) -> bool:

@@ -15,6 +15,10 @@ from replay_service.trajectory import Trajectory
 _REMEMBERED_FILES = 4
 
 
+def _folder_of(path: Path) -> Path:
+    return path.parent.resolve()
+
+
 class LoadedFiles:
     """A damaged file stands in for no other here, and reports itself when its turn comes."""
 
@@ -31,6 +35,10 @@ class LoadedFiles:
         """Another of the files that holds the same run, and holds it better."""
         found = (profile.better_log(path, reader, trial, self) for profile in PROFILES if profile.better_log)
         return next(filter(None, found), None)
+
+    def log_in(self, folder: Path) -> Path | None:
+        """One of the files right in `folder` that holds a run."""
+        return next((log for log in self.grouped(_folder_of).get(folder, ()) if self.runs_in(log)), None)
 
     def grouped(self, key: Callable[[Path], object]) -> Mapping[object, list[Path]]:
         if key not in self._groups:

@@ -35,6 +35,7 @@ class Summary(Struct):
     exposed_keys: list[str]  # their kinds and places
     playable_calls: int = 0  # commands in a reply's text too
     unplayable_calls: dict[str, int] = {}  # by tool
+    rewards: dict[str, float] = {}  # by name, where there are several
 
 
 def summaries(catalog: Catalog) -> Iterator[Summary]:
@@ -47,12 +48,12 @@ def summaries(catalog: Catalog) -> Iterator[Summary]:
         trajectory = catalog.trajectory(entry)
         turns = trajectory.turns
         usages = [turn.usage for turn in turns if turn.usage]
-        instance_id = None if entry.name.startswith("sha1:") else entry.name
         rebuilt = sum(turn.rebuilt for turn in turns)
         exposed = exposed_in(trajectory)
         checks = {
-            "missing id": instance_id is None and entry.turns > 0,
+            "missing id": not entry.has_id and entry.turns > 0,
             "duplicate id": attempts[entry.name] > 1 and entry.is_attempt,
+            "shared id": entry.shares_id,
             "shared text": entry.is_attempt and entry.has_prompts and len(sharing[entry.opening]) > 1,
             "missing usage": any(not turn.usage and not turn.unread for turn in turns),
             "rebuilt turns": rebuilt > 0,
@@ -60,7 +61,7 @@ def summaries(catalog: Catalog) -> Iterator[Summary]:
             "exposed key": bool(exposed),
         }
         yield Summary(
-            instance_id=instance_id,
+            instance_id=entry.instance_id,
             key=entry.name,
             attempt=max(entry.attempt, 0),
             sub_agent=entry.is_sub_agent,
@@ -74,6 +75,7 @@ def summaries(catalog: Catalog) -> Iterator[Summary]:
             turns_without_usage=len(turns) - len(usages),
             linear=trajectory.linear,
             reward=trajectory.reward,
+            rewards=trajectory.rewards,
             source=trajectory.source,
             notes=[finding for finding, found in checks.items() if found and finding not in _BLOCKING],
             blocking=[problem for problem in _BLOCKING if checks[problem]],

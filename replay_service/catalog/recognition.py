@@ -23,6 +23,7 @@ OWN_FORMAT = Reader(
 READERS = (OWN_FORMAT, *ANY_AGENT.readers)
 _OF_SESSIONS = [reader for reader in READERS if reader.one_record_a_line]
 _BY_OPENING = [(re.compile(reader.opening), reader) for reader in READERS if reader.opening]
+_BY_PATH = [(re.compile(f"/{reader.part_names}$"), reader) for reader in READERS if reader.part_names]
 _PREAMBLE_RECORDS = 1000
 _LOG_SUFFIXES = (
     ".json",
@@ -34,6 +35,17 @@ _LOG_SUFFIXES = (
 _JSON_START = re.compile(rb'\s*(\[\s*)*\{\s*"')
 _CONSOLE_LINE = re.compile(b"^(?:%b)" % b"|".join(r.console_line for r in READERS if r.console_line), re.MULTILINE)
 _LOG_MARKS = re.compile(b"|".join(reader.marks for reader in READERS))
+# What gives a conversation away, in any agent's format: a message of the model's, or a table of messages.
+_CONVERSATION = re.compile(
+    rb"""(?ix)
+    "(?:role|type|author|sender|speaker|source|from|kind|say)\\?"\s*:\s*\\?"
+        (?:assistant|model|ai|bot|gpt|agent_?message|ai_?message|api_req_started|tool[_-]?(?:use|call))\\?"
+    | "(?:tool_?calls|tool_?uses|function_?call|assistant_?\w*message|choices|candidates)"\s*:\s*(?:\[\s*)?\{
+    | \ASQLite\ format\ 3(?s:.*)CREATE\ TABLE\ \W?messages?\W
+    """
+)
+_FOREIGN_NAMES = re.compile(r"\.aider\.chat\.history\.md|.+\.eval")  # aider's and Inspect's
+_SEARCHED_BYTES = 1 << 20
 
 
 class NotALog(LogError):
@@ -66,7 +78,7 @@ def recognise(path: Path) -> Reader:
                 return reader
         except LogError as error:
             is_too_large = isinstance(error, BeyondReach)
-            if reader := next((r for r in READERS if r.part_names and re.fullmatch(r.part_names, path.name)), None):
+            if reader := next((reader for ending, reader in _BY_PATH if ending.search(f"/{path}")), None):
                 return reader  # which judges the damage as it reads the whole run
             if not _LOG_MARKS.search(head):
                 kind = UnknownForm if is_too_large or (is_json and is_named_as_log) else NotALog
@@ -74,6 +86,9 @@ def recognise(path: Path) -> Reader:
             if not is_too_large and (reader := _reader_of(quietly(path, one_record_a_line=True), _OF_SESSIONS)):
                 return reader
             raise
+    is_data = is_json or is_named_as_log or head.startswith(b"SQLite") or (file.is_console and head.count(b'\n{"') > 1)
+    if _FOREIGN_NAMES.fullmatch(path.name) or (is_data and _CONVERSATION.search(file.head(_SEARCHED_BYTES))):
+        raise UnknownForm(path, None, "it looks like an agent's log, but is in no format that we read")
     raise NotALog(path, None, "not a log in a known format")
 
 

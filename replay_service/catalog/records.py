@@ -34,18 +34,25 @@ class Recording(Struct, kw_only=True, gc=False):
     examples: int  # replies in its first request, which the agent brought along
     opening: int  # the key of its task's text
     first_request: int | None  # tells an application's agents apart, where the proxy recorded them
+    task_set: str | None = None  # as in `Trajectory`
+    has_sure_id: bool = True  # False: other tasks may have its id too
 
     # These depend on the other recordings.
     names: tuple[str, ...] = ()  # a sub-agent's run has its parent's first
     kept_attempt: int | None = None  # the number that it was once given, and keeps
     attempt: int = -1  # -1: it has no main turn, and belongs to every attempt
     is_sub_agent: bool = False  # it belongs to the attempt of another recording
+    shares_id: bool = False  # with another task. Its first name is then the id and a hash, and its second the id
     family: int = 0  # equal for the recordings of one session of an agent, and on every replica
     is_served: bool = False  # --task and --exclude-task leave it in
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def instance_id(self) -> str | None:
+        return self.names[self.shares_id] if self.has_id else None
 
     @property
     def profile(self) -> Profile:

@@ -33,7 +33,7 @@ from replay_service.trajectory import Fields, Kept, Message, Tool, Trajectory, T
 
 T = TypeVar("T")
 
-VERSION = 2
+VERSION = 3
 APPLICATION_ID = int.from_bytes(b"RPLY")
 _SAVE_SECONDS = 2.0
 _CALL_COLUMNS = ", ".join(f'"{name}"' for name in RecordedCall.__struct_fields__[1:])
@@ -294,7 +294,8 @@ class Catalog:
 
     def _is_wanted(self, recording: Recording) -> bool:
         def is_among(globs: Sequence[str]) -> bool:
-            return any(recording.name == glob or fnmatchcase(recording.name, glob) for glob in globs)
+            names = recording.name, recording.instance_id or recording.name
+            return any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
 
         return (not self._settings.task or is_among(self._settings.task)) and not is_among(self._settings.exclude_task)
 

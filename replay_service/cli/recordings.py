@@ -27,6 +27,7 @@ _EXAMPLES = 3  # files named for each reason to skip
 _PROBLEMS = {
     "missing id": "a request finds it by its task text, or by its sha1: name in the URL or a header",
     "duplicate id": "the task has several attempts. They are served in turn, unless a call names one",
+    "shared id": "different tasks have this id, so each is named by the id and a hash",
     "shared text": "another task has the same prompt, so a call must name its id, as in /instances/ID/v1",
     "missing usage": "those turns report 0 tokens",
     "rebuilt turns": "the log does not hold them verbatim, so their bytes may differ from the model's",

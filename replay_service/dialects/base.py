@@ -24,6 +24,7 @@ from replay_service.trajectory import (
     Tool,
     ToolCall,
     Turn,
+    Usage,
 )
 
 Json = dict[str, Any]
@@ -221,6 +222,17 @@ def text_of(content: Any) -> str:
     if not isinstance(content, list) or not all(isinstance(block, str | dict) for block in content):
         raise InvalidRequest("content must be a string or a list of blocks")
     return "".join(block if isinstance(block, str) else optional(block, "text", str) or "" for block in content)
+
+
+def with_all_reasoning(usage: Usage, total: int = 0) -> Usage:
+    """Some providers count reasoning beside the completion's tokens, or only in the `total`. We count it among them."""
+    beside = total - usage.prompt_tokens - usage.completion_tokens
+    if not total:
+        beside = usage.reasoning_tokens if usage.reasoning_tokens > usage.completion_tokens else 0
+    is_unnamed = not usage.reasoning_tokens and usage.completion_tokens and not usage.cache_write_tokens
+    if beside > 0 and (beside == usage.reasoning_tokens or (is_unnamed and beside != usage.cached_tokens)):
+        return replace(usage, completion_tokens=usage.completion_tokens + beside, reasoning_tokens=beside)
+    return usage
 
 
 def count_in(source: Any, *path: str) -> int:

@@ -25,6 +25,7 @@ from replay_service.dialects.base import (
     required,
     text_of,
     tool_of,
+    with_all_reasoning,
     with_native,
     without,
 )
@@ -191,18 +192,20 @@ def _read_call(call: Mapping[str, Any]) -> ToolCall | Opaque:
 def read_usage(usage: Any) -> Usage | None:
     if not usage:
         return None
-    return Usage(
+    counts = Usage(
         count_in(usage, "prompt_tokens"),
         count_in(usage, "completion_tokens"),
         count_in(usage, "prompt_tokens_details", "cached_tokens") or count_in(usage, "prompt_cache_hit_tokens"),
         count_in(usage, "prompt_tokens_details", "cache_write_tokens")
         or count_in(usage, "cache_creation_input_tokens"),
-        count_in(usage, "completion_tokens_details", "reasoning_tokens"),
+        count_in(usage, "completion_tokens_details", "reasoning_tokens") or count_in(usage, "reasoning_tokens"),
     )
+    return with_all_reasoning(counts, count_in(usage, "total_tokens"))
 
 
 # Our parts to a body
 
+_BESIDE_MESSAGE = ("finish_reason", "prompt_token_ids", "token_ids", "logprobs")  # of a turn's native fields
 _TEXT_FIELDS = ("content", "refusal", *REASONING_FIELDS)
 
 
@@ -259,6 +262,20 @@ def _finish_reason(turn: Turn) -> str:
     return str(native_of(turn, NAME).get("finish_reason", turn.finish_reason))
 
 
+def _sampled_tokens(turn: Turn) -> tuple[Json, Json]:
+    """The token ids and logprobs of a log, where vLLM puts them: the body's fields, and the choice's."""
+    native = native_of(turn, NAME)
+    ids, logprobs = native.get("token_ids") or (), native.get("logprobs")
+    if logprobs and isinstance(logprobs, list):  # numbers alone: the tokens' text is lost
+        tokens = [f"token_id:{id_}" for id_ in ids] if len(ids) == len(logprobs) else [""] * len(logprobs)
+        pairs = zip(tokens, logprobs, strict=True)
+        logprobs = {
+            "content": [{"token": token, "logprob": p, "bytes": None, "top_logprobs": []} for token, p in pairs]
+        }
+    of_prompt = {"prompt_token_ids": native["prompt_token_ids"]} if native.get("prompt_token_ids") else {}
+    return of_prompt, {name: value for name, value in (("logprobs", logprobs), ("token_ids", ids)) if value}
+
+
 def compose(reply: Reply) -> Json:
     turn, fields = reply.turn, dict[str, Any]()
     calls = []
@@ -268,9 +285,10 @@ def compose(reply: Reply) -> Json:
     message = {"role": "assistant", "content": fields.pop("content", None if turn.calls or "refusal" in fields else "")}
     if calls:
         message["tool_calls"] = calls
-    message |= fields | without(native_of(turn, NAME), "finish_reason")
-    choice = {"index": 0, "message": message, "finish_reason": _finish_reason(turn)}
-    return {**_envelope(reply, "chat.completion"), "choices": [choice], "usage": _write_usage(turn.usage)}
+    message |= fields | without(native_of(turn, NAME), *_BESIDE_MESSAGE)
+    of_prompt, of_reply = _sampled_tokens(turn)
+    choice = {"index": 0, "message": message, **of_reply, "finish_reason": _finish_reason(turn)}
+    return {**_envelope(reply, "chat.completion"), "choices": [choice], "usage": _write_usage(turn.usage), **of_prompt}
 
 
 # To events
@@ -280,12 +298,13 @@ def events_of_turn(reply: Reply) -> Iterator[SentEvent]:
     turn, envelope = reply.turn, _envelope(reply, "chat.completion.chunk")
     opening = {"role": "assistant"} if turn.calls and not turn.text else {"role": "assistant", "content": ""}
     deltas = [
-        opening | without(native_of(turn, NAME), "finish_reason"),
+        opening | without(native_of(turn, NAME), *_BESIDE_MESSAGE),
         *_split_calls(map(_as_delta, reply.parts_for(NAME))),
     ]
     choices: list[Json] = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
-    choices.append({"index": 0, "delta": {}, "finish_reason": _finish_reason(turn)})
-    return _chunks(envelope, {}, choices, _write_usage(turn.usage) if reply.include_usage else None)
+    of_prompt, of_reply = _sampled_tokens(turn)
+    choices.append({"index": 0, "delta": {}, **of_reply, "finish_reason": _finish_reason(turn)})
+    return _chunks(envelope, of_prompt, choices, _write_usage(turn.usage) if reply.include_usage else None)
 
 
 def events_of_body(body: Json, include_usage: bool) -> Iterator[SentEvent]:

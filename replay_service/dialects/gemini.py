@@ -199,10 +199,12 @@ def _read_part(part: Mapping[str, Any]) -> Part:
 def read_usage(usage: Any) -> Usage | None:
     if not usage:
         return None
-    thoughts = count_in(usage, "thoughtsTokenCount")
+    thoughts, written = count_in(usage, "thoughtsTokenCount"), count_in(usage, "candidatesTokenCount")
+    # Converted from another API's usage, the reply's count may hold the thoughts already.
+    has_thoughts = count_in(usage, "promptTokenCount") + written == count_in(usage, "totalTokenCount")
     return Usage(
         prompt_tokens=count_in(usage, "promptTokenCount"),
-        completion_tokens=count_in(usage, "candidatesTokenCount") + thoughts,
+        completion_tokens=written if has_thoughts else written + thoughts,
         cached_tokens=count_in(usage, "cachedContentTokenCount"),
         reasoning_tokens=thoughts,
     )

@@ -27,6 +27,7 @@ from replay_service.dialects.base import (
     required,
     text_of,
     tool_of,
+    with_all_reasoning,
     with_native,
     without,
 )
@@ -235,13 +236,14 @@ def _read_item(item: Mapping[str, Any]) -> Part:
 def read_usage(usage: Any) -> Usage | None:
     if not usage:
         return None
-    return Usage(
+    counts = Usage(
         count_in(usage, "input_tokens"),
         count_in(usage, "output_tokens"),
         count_in(usage, "input_tokens_details", "cached_tokens"),
         count_in(usage, "input_tokens_details", "cache_write_tokens"),
         count_in(usage, "output_tokens_details", "reasoning_tokens"),
     )
+    return with_all_reasoning(counts, count_in(usage, "total_tokens"))
 
 
 # Our parts to a body

@@ -32,7 +32,7 @@ class Recordings:
         """Of what is served, whichever file it was read from."""
         digest = hashlib.sha256()
         for entry in self._catalog.recordings():
-            trajectory = replace(self._catalog.trajectory(entry), source=None)
+            trajectory = replace(self._catalog.trajectory(entry), source=None, rewards={}, task_set=None)
             digest.update(jsontext.dumps_struct([entry.name, entry.attempt, trajectory]))
         return digest.hexdigest()
 

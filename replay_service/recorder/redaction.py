@@ -24,7 +24,7 @@ Stored = TypeVar("Stored", Turn, Trajectory)
 
 # Fields that spell a text again, token by token.
 _PROMPT_TOKENS = ("prompt_token_ids", "prompt_logprobs")
-_ALL_TOKENS = (*_PROMPT_TOKENS, "logprobs", "logprobsResult", "token_ids")
+_ALL_TOKENS = (*_PROMPT_TOKENS, "logprobs", "logprobsResult", "token_ids", "generation_token_ids")
 _POSITIONS = ("type", "index", "output_index", "content_index", "summary_index", "thought")
 # These hold pieces of a text. A pattern is tried on the whole only, since a piece may end in the middle of a word.
 _DELTAS = ("content", "text", "delta", "arguments", "partial_json", "thinking", "reasoning", "reasoning_content")

@@ -67,9 +67,8 @@ def test_terminus_raw_and_refused_replies_stay_verbatim(run_of):
     assert [(turn.text, turn.rebuilt) for turn in run.turns] == [("Analysis: no JSON", False), ('{"plan":  1}', False)]
 
 
-def test_terminus_saved_responses_are_used_where_they_fit(tmp_path):
+def test_terminus_saved_responses_win(tmp_path):
     saved = write(tmp_path / "episode-0/response.txt", REPLY).read_text()
-    write(tmp_path / "episode-1/response.txt", {"plan": "Of another step."})
     write(tmp_path / "trajectory.json", atif([PROSE, DONE], "terminus-2"))
     (run,), _ = read(tmp_path)
     assert (run.turns[0].text, [turn.rebuilt for turn in run.turns]) == (saved, [False, True])

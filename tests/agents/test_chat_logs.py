@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from log_samples import (
     ANSWER,
     PARSED,
@@ -196,7 +197,8 @@ def test_verifiers_v1_layouts_agree(runs_of):
     calls = [{"error": {"type": "ProviderError"}}, {"node": 3, **detail}]
     new = trace(chat(), calls=calls, ok=True, task={"data": {"idx": 0}}, rewards={"a": {"score": 1, "weight": 0.5}})
     first, second = runs_of([old, {"task": {}, "ok": True, "traces": [new]}])
-    assert first == second
+    assert (first.rewards, second.rewards) == ({"a": 0.5}, {"a": 1})
+    assert first == replace(second, rewards=first.rewards)
     assert (first.instance_id, first.reward) == ("0", 0.5)
     assert (first.turns[1].finish_reason, first.turns[1].usage) == ("length", Usage(30, 0, 20))
 

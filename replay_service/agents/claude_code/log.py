@@ -38,7 +38,12 @@ class SessionThread(LineTree):
         return next((kind for kind in kinds if kind in ("user", "assistant")), None) == "assistant"
 
     def _steps(self, file: LogFile) -> list[LineGroup]:
-        lines = [self.lines[at] for at in self.branch(_steps_of(self.lines))]
+        kept = self.branch(_steps_of(self.lines))
+        lines, known = [self.lines[at] for at in kept], set(kept)
+        for at, (file.line, record, _) in enumerate(self.lines):
+            is_reply = record.get("type") == "assistant" and dig(record, "message", "model") != "<synthetic>"
+            if is_reply and at not in known and self.parents[at] in known:  # going back leaves a prompt first
+                file.warn("the session goes on from before this reply, so it and what hangs on it are left out")
         starts = dict(zip(map(id, lines), _steps_of(lines), strict=True))
         steps: dict[Hashable, LineGroup] = {}
         for line in before_lost_reply(lines, lambda line: meaning_of(line, starts[id(line)]), file):

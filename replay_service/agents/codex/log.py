@@ -12,7 +12,7 @@ from replay_service.agents.common.lost_lines import LogLine, lines_of
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, moment_of, timing_of
 from replay_service.dialects import responses
-from replay_service.dialects.base import count_in, objects, tool_of, without
+from replay_service.dialects.base import count_in, objects, tool_of, with_all_reasoning, without
 from replay_service.files.history import Transcript
 from replay_service.files.records import LogFile
 from replay_service.trajectory import FinishReason, Message, Opaque, Part, Text, Tool, ToolCall, Trajectory, Turn, Usage
@@ -148,6 +148,7 @@ class _Rollout:
     def _take_usage(self, counts: Any, time: float | None) -> None:
         names = "input", "output", "cached_input", "cache_write_input", "reasoning_output"
         usage = Usage(*(count_in(counts, f"{name}_tokens") for name in names))
+        usage = with_all_reasoning(usage, count_in(counts, "total_tokens"))
         if usage == Usage():
             return
         if self._reply and self._reply.usage is None:

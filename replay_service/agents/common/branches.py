@@ -10,7 +10,7 @@ class LineTree:
 
     def __init__(self) -> None:
         self.lines: list[LogLine] = []
-        self._parents: list[int] = []  # -1: none
+        self.parents: list[int] = []  # -1: none
         self._positions: dict[Hashable, int] = {}
 
     def __contains__(self, uuid: Hashable) -> bool:
@@ -18,18 +18,15 @@ class LineTree:
 
     def add(self, line: LogLine, parent: Hashable = None, is_root: bool = False) -> None:
         """Without a known parent, a line follows the one before."""
-        self._parents.append(-1 if is_root else self._positions.get(parent, len(self.lines) - 1))
+        self.parents.append(-1 if is_root else self._positions.get(parent, len(self.lines) - 1))
         if not line.damage and (uuid := line.record.get("uuid")):
             self._positions[uuid] = len(self.lines)
         self.lines.append(line)
 
     def add_lost(self, uuid: Hashable, damaged: list[LogLine]) -> None:
-        """Stand in for a parent that may have been one of the `damaged` lines. It follows the last line before them."""
-        lost = worst_of(damaged)
-        earlier = [at for at, line in enumerate(self.lines) if (line.number or 0) < (lost.number or 0)]
-        self._parents.append(earlier[-1] if earlier else -1)
-        self._positions[uuid or object()] = len(self.lines)
-        self.lines.append(lost)
+        """Stand in for a parent that may have been one of the `damaged` lines."""
+        self.add(worst_of(damaged))
+        self._positions[uuid or object()] = len(self.lines) - 1
 
     def branch(self, steps: list[Hashable]) -> list[int]:
         """The positions of the lines that lead to the last step, and of those that hang on them.
@@ -40,10 +37,10 @@ class LineTree:
         path, at = set(), max((at for at, step in enumerate(steps) if step is not None), default=-1)
         while at >= 0:
             path.add(at)
-            at = self._parents[at]
+            at = self.parents[at]
         taken = {None, *(steps[at] for at in path)}
         left: set[int] = set()
-        for at, parent in enumerate(self._parents):
+        for at, parent in enumerate(self.parents):
             if parent in left or steps[at] not in taken:
                 left.add(at)
         return [at for at in range(len(self.lines)) if at not in left]

@@ -11,7 +11,7 @@ from replay_service import jsontext
 from replay_service.agents.common.blocks import is_anthropics, respelled
 from replay_service.agents.common.values import decoded, dig
 from replay_service.dialects import chat, messages, responses
-from replay_service.dialects.base import objects
+from replay_service.dialects.base import native_of, objects
 from replay_service.files.history import Transcript
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Message, Opaque, Tool, Turn, Wire
@@ -64,7 +64,17 @@ def turn_of_response(response: Mapping[str, Any]) -> Turn | None:
     choices = objects(response, "choices")
     if response.get("error") or not choices or choices[0].get("finish_reason") == "error":
         return None
-    return turn_of(choices[0]["message"], choices[0].get("finish_reason"), response.get("usage"))
+    choice = {**(choices[0].get("provider_specific_fields") or {}), **choices[0]}  # where LiteLLM keeps the ids
+    turn = turn_of(choice["message"], choice.get("finish_reason"), response.get("usage"))
+    return with_tokens(turn, response.get("prompt_token_ids"), choice.get("token_ids"), choice.get("logprobs"))
+
+
+def with_tokens(turn: Turn, prompt_ids: Any, ids: Any, logprobs: Any) -> Turn:
+    """With what was logged for training. `logprobs` is Chat's object, or a number for each token."""
+    logged = {"prompt_token_ids": prompt_ids, "token_ids": ids, "logprobs": logprobs}
+    if not (fields := {name: value for name, value in logged.items() if value and isinstance(value, list | dict)}):
+        return turn
+    return replace(turn, native={**(turn.native or {}), chat.NAME: native_of(turn, chat.NAME) | fields})
 
 
 def messages_of(message: Mapping[str, Any]) -> list[Message]:

@@ -25,7 +25,7 @@ class Reader:
     marks: bytes  # a pattern that gives the format away in a file that cannot be parsed
     opening: bytes | None = None  # a pattern for a start that only its files have, which saves parsing them twice
     suffixes: tuple[str, ...] = ()  # its own, beside .json and .jsonl
-    part_names: str | None = None  # a pattern for the names of files that each hold only a part of a run
+    part_names: str | None = None  # a pattern for the ends of the paths of files that each hold only a part of a run
     validated: bool = False  # it checks every value's type itself
     after_preamble: bool = False  # other records may come before the first that it recognises
     console_line: bytes | None = None  # a pattern for a line of it, where a harness mixes stderr in

@@ -1,13 +1,13 @@
 """Harbor: its job folders, and the ATIF files into which it converts its agents' logs."""
 
 from replay_service.agents.common.harness import Harness, Relauncher
-from replay_service.agents.harbor import atif, duplicates, jobs, relaunch
+from replay_service.agents.harbor import atif, duplicates, episodes, jobs, relaunch
 from replay_service.agents.profile import Profile
 
 PROFILE = Profile(
     name="harbor",
     hosts_agents=True,
-    readers=(atif.READER,),
+    readers=(atif.READER, episodes.READER),
     trial_of=jobs.harbor_trial,
     better_log=duplicates.better_log,
     harness=Harness(

@@ -1,5 +1,6 @@
 """Harbor's Agent Trajectory Interchange Format."""
 
+import re
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -11,7 +12,7 @@ from replay_service.agents import claude_code, codex, terminus
 from replay_service.agents.common.chatlog import ChatLog
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, id_of, moment_of, timing_of, tools_of
-from replay_service.agents.harbor import summaries
+from replay_service.agents.harbor import episodes, summaries
 from replay_service.agents.harbor.replies import reply_of, results_after, warn_of_unread
 from replay_service.agents.harbor.steps import (
     Step,
@@ -26,11 +27,12 @@ from replay_service.files.records import LogError, LogFile
 from replay_service.trajectory import Message, Reasoning, Text, Trajectory, Turn
 
 _SCHEMA = "ATIF-v"
+_MAIN_FILE = re.compile(r"trajectory(?:\.cont-(\d+))?\.json")
 _NO_MODEL = "<synthetic>"  # the model of a message that Claude Code wrote itself
 
 
 class _StepHistory:
-    def __init__(self, document: dict[str, Any], file: LogFile) -> None:
+    def __init__(self, document: dict[str, Any], file: LogFile, is_main: bool) -> None:
         self._file = file
         self._settings = dig(document, "agent", "extra") or {}
         self._agent = _agent_of(document)
@@ -39,6 +41,24 @@ class _StepHistory:
         self._replies = 0
         self._last_moment: float | None = None
         self.log = ChatLog(() if self._is_terminus else tools_of(dig(document, "agent", "tool_definitions")))
+        name = _MAIN_FILE.fullmatch(str(file.plain_name)) if is_main and self._is_terminus else None
+        self._episodes = episodes.Episodes(file.path.parent, file) if name else None
+        self._part = int(name[1] or 0) if name else 0  # a summary may start a new file
+        self._next_episode = self._first_episode(objects(document, "steps"))
+
+    def _first_episode(self, steps: list[Step]) -> int | None:
+        if not (self._episodes and self._part):
+            return 0
+        replies = [step for step in steps if step["source"] == "agent" and not step.get("is_copied_context")]
+        for position, step in enumerate(replies):
+            if (number := episodes.number_in(objects(step, "tool_calls"))) is not None:
+                return number - position
+        return self._episodes.number_of(text_of(replies[0].get("message"))) if replies else None
+
+    def add_unlisted_episodes(self) -> None:
+        goes_on = any(self._file.path.parent.glob(f"trajectory.cont-{self._part + 1}.json*"))
+        if self._episodes and self._next_episode is not None and not goes_on:
+            self._episodes.add_from(self._next_episode, self.log)
 
     def take(self, steps: list[Step]) -> None:
         """One step, or the steps of one model call."""
@@ -102,13 +122,19 @@ class _StepHistory:
 
     def _as_terminus_wrote(self, turn: Turn, step: Step) -> Turn:
         calls = objects(step, "tool_calls")
-        is_summary = self._is_summariser and not calls and not step.get("is_copied_context")
-        if is_summary or not terminus.is_digest(turn.text, calls, results_of(step)):
+        number, is_copy = episodes.number_in(calls), step.get("is_copied_context")
+        if not is_copy:
+            number = self._next_episode if number is None else number
+            self._next_episode = None if number is None else number + 1
+        if (self._is_summariser and not calls and not is_copy) or not terminus.has_only_its_calls(calls):
             return turn
-        parser, folder = self._settings.get("parser"), self._file.path.parent
-        text, rebuilt = terminus.reply_text(turn.text, calls, parser, folder, self._replies)
+        saved = self._episodes.response(number) if self._episodes and number is not None else None
+        is_digest = not saved and terminus.is_digest(turn.text, calls, results_of(step))
+        rebuilt = terminus.rebuilt_reply(turn.text, calls, self._settings.get("parser")) if is_digest else None
+        if not (saved or is_digest):
+            return turn
         reasoning = [part for part in turn.parts if isinstance(part, Reasoning)]
-        return replace(turn, parts=(*reasoning, Text(text)), rebuilt=rebuilt)
+        return replace(turn, parts=(*reasoning, Text(saved or rebuilt or turn.text)), rebuilt=rebuilt is not None)
 
 
 def _agent_of(document: dict[str, Any]) -> str:
@@ -116,18 +142,21 @@ def _agent_of(document: dict[str, Any]) -> str:
     return terminus.NAME if name.startswith(terminus.NAME) else name
 
 
-def _trajectories(document: dict[str, Any], file: LogFile, parent: str | None) -> Iterator[Trajectory]:
+def _trajectories(
+    document: dict[str, Any], file: LogFile, parent: str | None, is_embedded: bool = False
+) -> Iterator[Trajectory]:
     agent, steps = _agent_of(document), objects(document, "steps")
     session, parent = _sessions(document, file, parent)
     split_by_block = is_split_by_block(agent, steps)
     for number, chain in enumerate(chains_of(steps, file)):
-        run = _StepHistory(document, file)
+        run = _StepHistory(document, file, is_main=not (number or is_embedded))
         groups = grouped_by_call(chain, split_by_block)
         for group, following in zip_longest(groups, groups[1:]):
             if agent == codex.PROFILE.name and following and is_codex_summary(group[-1], following[0]):
                 run.take_codex_summary(group)
             else:
                 run.take(group)
+        run.add_unlisted_episodes()
         models = [dig(document, "agent", "model_name"), *(step.get("model_name") for step in chain)]
         yield Trajectory(
             turns=run.log.turns,
@@ -139,7 +168,7 @@ def _trajectories(document: dict[str, Any], file: LogFile, parent: str | None) -
             lacks=() if agent == terminus.NAME else ("system", "output"),  # converters rewrite them
         )
     for embedded in objects(document, "subagent_trajectories"):
-        yield from _trajectories(embedded, file, session)
+        yield from _trajectories(embedded, file, session, is_embedded=True)
 
 
 def _sessions(document: dict[str, Any], file: LogFile, parent: str | None) -> tuple[str, str | None]:

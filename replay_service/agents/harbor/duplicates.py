@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from replay_service.agents.common.reader import Reader
-from replay_service.agents.harbor import summaries
+from replay_service.agents.harbor import episodes, summaries
 from replay_service.agents.profile import LoggedTrial, Neighbours
 from replay_service.trajectory import Trajectory
 
@@ -11,16 +11,15 @@ from replay_service.trajectory import Trajectory
 def better_log(path: Path, reader: Reader, trial: LoggedTrial | None, neighbours: Neighbours) -> Path | None:
     if reader.converted and (holder := summaries.log_that_holds(path, neighbours)):
         return holder
+    if holder := episodes.log_that_holds(path, neighbours):
+        return holder
     if trial is None or not (reader.converted or reader.single_requests):
         return None
-    logs = neighbours.grouped(_agent_folder).get(_agent_folder(path), [])
     if reader.converted:
+        logs = neighbours.grouped(_agent_folder).get(_agent_folder(path), [])
         converted = neighbours.runs_in(path)[:1]
         return next((log for log in logs if converted and _is_original(log, converted[0], trial, neighbours)), None)
-    if _is_on_top(path, trial):
-        return None
-    on_top = neighbours.grouped(_folder).get(trial.logs, [])
-    return next((log for log in on_top if neighbours.runs_in(log)), None)
+    return None if _is_on_top(path, trial) else neighbours.log_in(trial.logs)
 
 
 def _is_original(log: Path, converted: Trajectory, trial: LoggedTrial, neighbours: Neighbours) -> bool:

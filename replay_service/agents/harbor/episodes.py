@@ -62,11 +62,15 @@ class Episodes:
             return None
 
     def _request(self, number: int) -> list[Message]:
-        try:
-            dump = next(quietly(self._folder / f"episode-{number}" / _DUMP).records(), {})
-        except LogError:  # it is missing or torn, and `prompt.txt` will do
-            return []
+        dump = _dump_in(self._folder / f"episode-{number}" / _DUMP)
         return [message for logged in objects(dump, "messages") for message in messages_of(logged)]
+
+
+def _dump_in(path: Path) -> Any:
+    try:
+        return next(quietly(path).records(), {})
+    except LogError:  # it is missing or torn, and `prompt.txt` will do
+        return {}
 
 
 def number_in(calls: list[dict[str, Any]]) -> int | None:
@@ -98,7 +102,7 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
         return
     log = ChatLog()
     Episodes(folder, file).add_from(0 if (folder / "episode-0").is_dir() else _number_of(file.path.parent) or 0, log)
-    yield Trajectory(log.turns, model=dig(next(file.records()), "model"))
+    yield Trajectory(log.turns, model=dig(_dump_in(file.path), "model"))
 
 
 READER = Reader(
@@ -106,5 +110,6 @@ READER = Reader(
     recognises=lambda record: record.keys() >= {"messages", "log_event_type"},
     read=_read,
     marks=rb'"log_event_type"\s*:',
+    part_names=f"{_FOLDER.pattern}/{_DUMP}",
     single_requests=True,
 )

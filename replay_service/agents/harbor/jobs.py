@@ -1,6 +1,8 @@
 """What a Harbor job's folder says about its trials and their logs."""
 
+import glob
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -100,9 +102,9 @@ def _trial_with(logs: Path) -> LoggedTrial | None:
     if root.parent.name == "steps":
         root, step = root.parent.parent, root.name
     result = result_in(root)
-    if not isinstance(task := dig(result, "task_name"), str):
+    if not isinstance(task := dig(result, "task_name") or _task_of_unfinished(root), str):
         return None
-    steps = result.get("step_results") if step else None
+    steps = dig(result, "step_results") if step else None
     outcomes = [item for item in steps if dig(item, "step_name") == step] if isinstance(steps, list) else []
     outcome = outcomes[0] if outcomes else result
     rewards = dig(outcome, "verifier_result", "rewards") or dig(result, "verifier_result", "rewards")
@@ -114,14 +116,36 @@ def _trial_with(logs: Path) -> LoggedTrial | None:
         logs=logs,
         instance_id=task,
         reward=_reward(rewards),
+        rewards=_named(rewards),
+        task_set=_task_set(config_of(root, result)),
         failure=failure,
         durations=durations,
         timed_out=dig(exception, "exception_type") == _AGENT_TIMEOUT,
     )
 
 
-def result_in(trial: Path) -> Any:
-    file = LogFile(trial / "result.json", lambda warning: None)
+def _task_of_unfinished(trial: Path) -> str | None:
+    """Harbor writes `result.json` last. A task may name itself otherwise than its folder, as a finished trial shows."""
+    task, (start, _, suffix) = dig(config_of(trial, None), "task"), trial.name.rpartition("__")
+    name = dig(task, "name") or Path(str(dig(task, "path") or "")).name
+    for other in sorted(trial.parent.glob(f"{glob.escape(start)}__*")) if start else ():
+        with suppress(LogError):
+            if (result := result_in(other)) and (not name or dig(result, "config", "task") == task):
+                return str(dig(result, "task_name") or name or start)
+    return str(name or (start if suffix else "")) or None
+
+
+def config_of(trial: Path, result: Any) -> Any:
+    return dig(result, "config") or result_in(trial, "config.json")
+
+
+def _task_set(config: Any) -> str:
+    source, path = dig(config, "task", "source"), dig(config, "task", "path")
+    return str(source or (path and Path(str(path)).parent.name) or "harbor")
+
+
+def result_in(trial: Path, name: str = "result.json") -> Any:
+    file = LogFile(trial / name, lambda warning: None)
     if not file.path.is_file():
         return None
     try:

@@ -123,7 +123,7 @@ def _recorded_trial(log: Path, relaunch: Relaunch) -> _RecordedTrial:
     if trial and trial.logs.parent.parent.name == "steps":
         raise UserError(f"{log} is one step of a multi-step trial, which --harbor cannot run: use --job")
     result = jobs.result_in(trial.logs.parent) if trial else None
-    config = dig(result, "config")
+    config: Any = jobs.config_of(trial.logs.parent, result) if trial else None
     if not isinstance(dig(config, "agent"), dict) or not (dig(config, "task", "path") or dig(config, "task", "name")):
         raise UserError(f"--harbor needs a Harbor job's folder, but no trial's result.json describes {log}")
     task, left_out = dict(config["task"]), set[str]()

@@ -5,16 +5,18 @@ from typing import Any
 
 from replay_service import jsontext
 from replay_service.agents import claude_code, codex, openhands
+from replay_service.agents.common.chatlog import with_tokens
 from replay_service.agents.common.values import dig
 from replay_service.agents.harbor.steps import Step, has_caption, results_of
 from replay_service.dialects import messages, responses
-from replay_service.dialects.base import count_in, objects, optional, text_of
+from replay_service.dialects.base import count_in, objects, optional, text_of, with_all_reasoning
 from replay_service.files.records import LogFile
 from replay_service.trajectory import FinishReason, Message, Opaque, Part, Reasoning, Text, ToolCall, Turn, Usage
 
 _STEP_FIELDS = {"step_id", "timestamp", "source", "model_name", "reasoning_effort", "message", "reasoning_content"}
 _STEP_FIELDS |= {"tool_calls", "observation", "metrics", "is_copied_context", "llm_call_count", "extra"}
 _CALL_FIELDS = {"tool_call_id", "function_name", "arguments", "extra"}
+_SAMPLED = ("prompt_token_ids", "completion_token_ids", "logprobs")
 _FINISH_REASONS: dict[str, FinishReason] = {"max_tokens": "length", "refusal": "content_filter", "pause_turn": "pause"}
 # The converter writes these blocks into the text, as JSON.
 _INLINED_BLOCKS = ('{"type": "redacted_thinking"', '{"type": "server_tool_use"', '{"type": "web_search_tool_result"')
@@ -36,7 +38,9 @@ def reply_of(steps: Sequence[Step], agent: str) -> Turn:
     usages = filter(None, (usage_of(step) for step in steps))
     usage = max(usages, key=lambda usage: usage.completion_tokens, default=None)  # early blocks count only themselves
     finish_reason = _FINISH_REASONS.get(str(dig(steps[-1], "extra", "stop_reason")), "stop")
-    return Turn(parts=tuple(parts), finish_reason=finish_reason, usage=usage, rebuilt=rebuilt)
+    turn = Turn(parts=tuple(parts), finish_reason=finish_reason, usage=usage, rebuilt=rebuilt)
+    sampled = (next(filter(None, (dig(step, "metrics", name) for step in steps)), None) for name in _SAMPLED)
+    return with_tokens(turn, *sampled)
 
 
 def warn_of_unread(step: Step, file: LogFile) -> None:
@@ -101,7 +105,7 @@ def usage_of(step: Step) -> Usage | None:
     if not prompt and not completion:
         return None
     extra = dig(metrics, "extra")
-    return Usage(
+    usage = Usage(
         prompt_tokens=prompt,
         completion_tokens=completion,
         cached_tokens=count_in(metrics, "cached_tokens"),
@@ -109,6 +113,7 @@ def usage_of(step: Step) -> Usage | None:
         or count_in(extra, "cache_write_input_tokens"),
         reasoning_tokens=count_in(extra, "reasoning_tokens") or count_in(extra, "reasoning_output_tokens"),
     )
+    return with_all_reasoning(usage)
 
 
 def results_after(reply: Turn, steps: Sequence[Step]) -> list[Message]:

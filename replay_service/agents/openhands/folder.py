@@ -17,7 +17,7 @@ from replay_service.files.salvage import Damage, damage_in
 from replay_service.trajectory import Trajectory
 
 _STATE_FILE = "base_state.json"
-_EVENT_FILE = re.compile(r"event-(\d+)(?:-.*)?\.json(?:\.gz|\.zst)?")
+_EVENT_FILE = re.compile(r"event-(\d+)(?:-[^/]*)?\.json(?:\.gz|\.zst)?")
 
 
 def _number_of(path: Path) -> int | None:

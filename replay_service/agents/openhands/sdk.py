@@ -11,7 +11,7 @@ from replay_service.agents.common.chatlog import ChatLog, turn_of
 from replay_service.agents.common.values import dig, first_of, number_of, timing_of
 from replay_service.agents.openhands import summaries
 from replay_service.dialects import responses
-from replay_service.dialects.base import content_of, count_in, objects, text_of
+from replay_service.dialects.base import content_of, count_in, objects, text_of, with_all_reasoning
 from replay_service.trajectory import Attachment, Message, Text, Trajectory, Turn, Usage
 
 Event = dict[str, Any]
@@ -92,7 +92,7 @@ class _Conversation:
             reasoning_tokens=count_in(counts, "reasoning_tokens"),
         )
         timing = timing_of(duration=number_of(dig(next(self._latencies[response_id], None), "latency")))
-        return replace(turn, usage=usage if counts else None, timing=timing)
+        return replace(turn, usage=with_all_reasoning(usage) if counts else None, timing=timing)
 
 
 def _concerns_the_model(event: Event) -> bool:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replay_service import jsontext
 from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, UNREAD_REPLY, LogLine, Meaning
 from replay_service.agents.common.values import dig, moment_of, seconds_of, timing_of, tools_of
-from replay_service.dialects.base import count_in, objects, text_of
+from replay_service.dialects.base import count_in, objects, text_of, with_all_reasoning
 from replay_service.files.history import Transcript
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Message, Part, Reasoning, Text, Tool, ToolCall, Turn, Usage
@@ -276,7 +276,8 @@ def _signature(block: dict[str, Any]) -> str | None:
 def _usage(usage: Any) -> Usage | None:
     read, written = count_in(usage, "cacheRead"), count_in(usage, "cacheWrite")
     prompt, completion = count_in(usage, "input") + read + written, count_in(usage, "output")
-    return Usage(prompt, completion, read, written, count_in(usage, "reasoning")) if prompt or completion else None
+    counts = Usage(prompt, completion, read, written, count_in(usage, "reasoning"))
+    return with_all_reasoning(counts, count_in(usage, "totalTokens")) if prompt or completion else None
 
 
 def _shell_text(message: dict[str, Any]) -> str:

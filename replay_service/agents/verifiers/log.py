@@ -69,6 +69,7 @@ def _read_trace(
         for reward in (trace.get("rewards") or {}).values()
         if reward is not None
     ]
+    named = {name: dig(r, "score") if isinstance(r, dict) else r for name, r in (trace.get("rewards") or {}).items()}
     model = next((call["model"] for call in objects(trace, "calls") if call.get("model")), None)
     session = id_of(trace.get("id"))
     parent = (id_of(helped.get("id")) or "episode") if helped else None
@@ -83,6 +84,8 @@ def _read_trace(
             parent_session=session if number else parent,
             trailing=log.trailing,
             cut_short=bool(trace.get("is_timeout")),
+            rewards={name: score for name, value in named.items() if (score := number_of(value)) is not None},
+            task_set=id_of(dig(helped or trace, "task", "hash")),  # a simulated user words a task anew each time
         )
         yield _outcome(trajectory, failure)
 

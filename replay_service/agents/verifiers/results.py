@@ -4,7 +4,6 @@ from pathlib import Path
 
 from replay_service.agents.common.harness import TrialResult
 from replay_service.agents.common.reader import Errored
-from replay_service.agents.common.values import dig, id_of, number_of
 from replay_service.agents.verifiers.log import READER
 from replay_service.files.records import LogError, quietly
 from replay_service.trajectory import Trajectory
@@ -15,7 +14,7 @@ def results_in(path: Path) -> list[TrialResult]:
     try:
         if not READER.recognises(next(quietly(path).records(), {})):
             return []
-        items, rewards = list(READER.read(quietly(path))), _named_rewards(path)
+        items = list(READER.read(quietly(path)))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise LogError(path, None, f"is no log of verifiers that we can read: {error!r}") from None
     for number, item in enumerate(items):
@@ -27,24 +26,10 @@ def results_in(path: Path) -> list[TrialResult]:
                     instance_id=run.instance_id,
                     folder=path.parent,
                     reward=None if failure else run.reward,
-                    rewards={} if failure else rewards.get(run.session or "", {}),
+                    rewards={} if failure else run.rewards,
                     exception=failure,
                     timed_out=run.cut_short,
                     run=run,
                 )
             )
     return results
-
-
-def _named_rewards(path: Path) -> dict[str, dict[str, float]]:
-    """By the id of their trace."""
-    found = {}
-    for trace in (trace for row in quietly(path).records() for trace in row.get("traces") or [row]):
-        if "nodes" in trace and (session := id_of(trace.get("id"))):
-            scores = {
-                name: dig(r, "score") if isinstance(r, dict) else r for name, r in (trace.get("rewards") or {}).items()
-            }
-            found[session] = {
-                name: number for name, score in scores.items() if (number := number_of(score)) is not None
-            }
-    return found

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service.agents.common.chatlog import ChatLog, messages_of, turn_of
+from replay_service.agents.common.chatlog import ChatLog, messages_of, turn_of, with_tokens
 from replay_service.agents.common.values import dig, number_of, timing_of, tools_of
-from replay_service.dialects.base import count_in, objects
+from replay_service.dialects.base import count_in, objects, with_all_reasoning
 from replay_service.identity import identity
 from replay_service.trajectory import Message, Turn, Usage
 
@@ -67,6 +67,10 @@ def _calls(trace: dict[str, Any]) -> list[_SampledNode]:
             detail = details.get(index, node)  # the older layout has usage and finish reason on the node
             timing = timing_of(number_of(dig(detail, "time", "start")), ended=number_of(dig(detail, "time", "end")))
             turn = turn_of(node["message"], detail.get("finish_reason"))
+            if any(mask := node.get("mask") or ()):  # the node's ids start with those of the chat template
+                start, ids = mask.index(True), node["token_ids"]
+                before = [id_ for ancestor in reversed(path) for id_ in nodes[ancestor].get("token_ids") or ()]
+                turn = with_tokens(turn, before + ids[:start], list(compress(ids, mask)), node.get("logprobs"))
             calls.append(
                 _SampledNode(
                     index,
@@ -93,4 +97,5 @@ def _usage(usage: Any) -> Usage | None:
     if not usage:
         return None
     cached, reasoning = count_in(usage, "cached_input_tokens"), count_in(usage, "reasoning_tokens")
-    return Usage(count_in(usage, "prompt_tokens") + cached, count_in(usage, "completion_tokens"), cached, 0, reasoning)
+    prompt, completion = count_in(usage, "prompt_tokens") + cached, count_in(usage, "completion_tokens")
+    return with_all_reasoning(Usage(prompt, completion, cached, 0, reasoning))
