@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from msgspec.structs import replace
 from log_samples import (
     ANSWER,
     PARSED,
@@ -26,6 +25,7 @@ from log_samples import (
     user,
     write,
 )
+from msgspec.structs import replace
 
 from replay_service.errors import UserError
 from replay_service.trajectory import Reasoning, Text, Timing, Usage

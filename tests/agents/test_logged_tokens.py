@@ -31,7 +31,10 @@ def logs():
 @pytest.mark.parametrize("log", logs().values(), ids=logs())
 def test_token_ids_and_logprobs_are_served_where_vllm_puts_them(tmp_path, log):
     with serving(write(tmp_path / "log.json", log)) as service:
-        whole, stream = service.chat([Message("user", TASK)]).json(), service.chat([Message("user", TASK)], stream=True).text
+        whole, stream = (
+            service.chat([Message("user", TASK)]).json(),
+            service.chat([Message("user", TASK)], stream=True).text,
+        )
     chunks = [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: {")]
     for bodies in ([whole], chunks):
         choices = [choice for body in bodies for choice in body["choices"]]

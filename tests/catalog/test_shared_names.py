@@ -69,5 +69,7 @@ def test_harbor_tasks_of_one_name_differ_by_data_set_and_text(tmp_path):
 def test_a_hash_pins_the_task_that_it_names(tmp_path):
     with_id = {"instance_id": "other", "messages": [user("birds"), assistant("A heron.")]}
     with serving(write(tmp_path / "a.jsonl", [{"messages": said("birds")}, with_id]), on_repeat="last") as service:
-        reply = service.chat([Message("user", "birds")], f"/instances/{hash_key('birds')}/attempts/0/v1/chat/completions")
+        reply = service.chat(
+            [Message("user", "birds")], f"/instances/{hash_key('birds')}/attempts/0/v1/chat/completions"
+        )
     assert reply.json()["choices"][0]["message"]["content"] == "Re: birds"
