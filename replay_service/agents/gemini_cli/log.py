@@ -20,7 +20,7 @@ _NOTICES = ("info", "error", "warning")  # shown to the user only
 _AFTER_DAMAGE = "after damage"  # our mark on a rewind that follows lost lines
 
 
-class _Run(NamedTuple):
+class _PlayedRun(NamedTuple):
     calls: list[tuple[list[Message], int, Turn]]  # a history that starts with the request, its length, and the reply
     messages: list[Message]  # at the end
 
@@ -41,8 +41,8 @@ class _ChatSession:
         self._time: float | None = None  # of the last thing that the model had to wait for
         self._flat: list[Message] | None = None  # `_history` as one list, which only grows: a change makes a new one
         self._calls: dict[str, tuple[list[Message], int, Turn]] = {}
-        self._stopped: list[_Run] = []
-        self._rolled_back: _Run | None = None  # as it was before a rollback that no reply has followed
+        self._stopped: list[_PlayedRun] = []
+        self._rolled_back: _PlayedRun | None = None  # as it was before a rollback that no reply has followed
         for change in changes:
             self._apply(change)
 
@@ -52,14 +52,14 @@ class _ChatSession:
             self._flat = [message for messages in self._history.values() for message in messages]
         return self._flat
 
-    def runs(self) -> list[_Run]:
+    def runs(self) -> list[_PlayedRun]:
         """Those that were stopped, and the one that the session ends with."""
-        last = self._rolled_back or _Run(list(self._calls.values()), self.messages)
+        last = self._rolled_back or _PlayedRun(list(self._calls.values()), self.messages)
         return [*(run for run in self._stopped if run is not last), last]
 
     def _rewind(self, target: str, is_sound: bool) -> None:
         """Stopped in mid-task, the agent itself goes back to before the prompt. The turns until then did happen."""
-        before, ids = _Run(list(self._calls.values()), self.messages), list(self._history)
+        before, ids = _PlayedRun(list(self._calls.values()), self.messages), list(self._history)
         was_at_work = bool(before.messages and (before.messages[-1].role != "assistant" or before.messages[-1].calls))
         for undone in ids[ids.index(target) if target in ids else 0 :]:
             del self._history[undone]
