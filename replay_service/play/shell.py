@@ -93,7 +93,7 @@ class Shell:
         script = (
             f"echo {number} {max(1, round(action.timeout * 2))} >{folder}/limit\n"
             + self._launching(command, job, f"wait $!; code=$?; [ -e {job}.late ] && code=late; echo $code")
-            + f"\necho - 0 >{folder}/limit; {_printing(f'{job}.out')}\n"
+            + f"\necho - 0 >{folder}/limit; {self._printing(f'{job}.out')}\n"
             + f': >{job}.out; read -r g <{job}.pid; kill -s 0 -- "-$g" 2>/dev/null || : >{job}.pid'
         )
         status, _, output = (await self._script(script, action.timeout)).partition("\n")
@@ -132,7 +132,7 @@ class Shell:
             if (left := deadline - time.monotonic()) <= 0:
                 break
             await asyncio.sleep(left if action.handle == _TERMINAL else min(left, pause := min(2 * pause, 0.5)))
-        output = await self._script(f"{_printing(f'{job}.out')}; : >{job}.out")
+        output = await self._script(f"{self._printing(f'{job}.out')}; : >{job}.out")
         return Result(_number(code) if code and action.reports else None, output)
 
     async def type(self, action: Type) -> Result:
@@ -212,6 +212,15 @@ class Shell:
         script = f"set -m; {marking} {command} & set +m; {rest}"
         return f"({script}) 2>/dev/null" if self._is_bash else f"bash -c {quote(script)} 2>/dev/null"
 
+    def _printing(self, file: str) -> str:
+        """bash prints a short output without starting a program, which would take longer than many commands."""
+        is_short = f"! LC_ALL=C IFS= read -r -N 20000 _text <{file}" if self._is_bash else f"[ ! -s {file} ]"
+        return (
+            f'_text=; if {is_short}; then printf %s "$_text"; '
+            f'elif [ $(wc -c <{file}) -le {2 * _KEPT_BYTES} ]; then cat {file}; '
+            f"else head -c {_KEPT_BYTES} {file}; printf {quote(CUT)}; tail -c {_KEPT_BYTES} {file}; fi"
+        )
+
     async def _script(self, script: str, seconds: float = 0) -> str:
         try:
             return await asyncio.wait_for(self._sandbox(script), 2 * seconds + _ANSWER_SECONDS)
@@ -230,13 +239,6 @@ def _path(path: str) -> str:
     if path.startswith("~/"):
         return '"$HOME"' + quote(path[1:])
     return quote(path if path.startswith("/") else f"./{path}")
-
-
-def _printing(file: str) -> str:
-    return (
-        f"if [ ! -s {file} ]; then :; elif [ $(wc -c <{file}) -le {2 * _KEPT_BYTES} ]; then cat {file}; else "
-        f"head -c {_KEPT_BYTES} {file}; printf {quote(CUT)}; tail -c {_KEPT_BYTES} {file}; fi"
-    )
 
 
 def _killing(job: str, signal: str) -> str:
