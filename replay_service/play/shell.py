@@ -217,7 +217,7 @@ class Shell:
         is_short = f"! LC_ALL=C IFS= read -r -N 20000 _text <{file}" if self._is_bash else f"[ ! -s {file} ]"
         return (
             f'_text=; if {is_short}; then printf %s "$_text"; '
-            f'elif [ $(wc -c <{file}) -le {2 * _KEPT_BYTES} ]; then cat {file}; '
+            f"elif [ $(wc -c <{file}) -le {2 * _KEPT_BYTES} ]; then cat {file}; "
             f"else head -c {_KEPT_BYTES} {file}; printf {quote(CUT)}; tail -c {_KEPT_BYTES} {file}; fi"
         )
 

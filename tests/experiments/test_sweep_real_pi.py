@@ -55,7 +55,8 @@ def test_pi_passes_every_task_at_every_level(tmp_path, monkeypatch):
 def test_a_sandbox_that_fails_above_four_shows_at_eight(tmp_path, monkeypatch):
     place, status, output = sweep_pi(tmp_path, monkeypatch, SANDBOX_SLOTS="4")
     print(output)
-    assert [line.split()[:5] for line in output.splitlines()[1:4]] == [
+    table = output[output.index("CONCURRENCY  ACCURACY") :]
+    assert [line.split()[:5] for line in table.splitlines()[1:4]] == [
         ["1", "100.0%", "10/10", "0", "0"],
         ["2", "100.0%", "10/10", "0", "0"],
         ["8", "90.0%", "9/10", "0", "1"],
