@@ -34,10 +34,10 @@ class Rendering(NamedTuple):
     def of(cls, rendered: Rendered) -> "Rendering":
         """An event with no token goes out with the next token, or with the last, unless its time was recorded."""
         events, counts = zip((b"", 0), *rendered.events, strict=True)  # a stream may have no event
+        body = b"".join(events)  # also of one event, since orjson's bytes hold on to spare memory
         if not rendered.streamed:
-            return cls(events[1], [len(events[1])], [counts[1]], False, rendered.content_type, rendered.status, ())
+            return cls(body, [len(body)], [sum(counts)], False, rendered.content_type, rendered.status, ())
         is_step = [False, *[True] * len(rendered.gaps_ms)] if rendered.gaps_ms else counts
-        body = b"".join(events)
         ends, totals = (array("q", compress(accumulate(sizes), is_step)) for sizes in (map(len, events), counts))
         ends[-1:] = array("q", [len(body)])
         return cls(
