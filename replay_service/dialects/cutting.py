@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import count, repeat
+from functools import partial
+from itertools import chain, count, repeat
 from typing import Any
 
 import orjson
@@ -25,12 +26,16 @@ def at(value: Any, path: JsonPath) -> Any:
 
 def cut_at_tokens(events: Iterable[SentEvent], deltas: Deltas, split: Split, cutting: bool = True) -> Iterator[Event]:
     """An event stays whole if it has a field that we could not place: a client may add that field up."""
+    return chain.from_iterable(_runs(events, deltas, split, cutting))
+
+
+def _runs(events: Iterable[SentEvent], deltas: Deltas, split: Split, cutting: bool) -> Iterator[Iterable[Event]]:
     envelope: Json | None = None
     added = 0  # events so far beyond the recorded ones
     for event in events:
         data = event.data
         if not isinstance(data, dict):
-            yield event.encode(), 0
+            yield [(event.encode(), 0)]
             continue
         if envelope is None:
             envelope = {name: value for name, value in data.items() if isinstance(value, str | int)}
@@ -38,24 +43,30 @@ def cut_at_tokens(events: Iterable[SentEvent], deltas: Deltas, split: Split, cut
         if counter and added:
             event = SentEvent(data := {**data, counter: data[counter] + added}, event.head)
         paths = deltas.paths_in(data)
-        pieces = [piece for path in paths for piece in split(jsontext.arguments_text(at(data, path)))]
+        pieces = list(chain.from_iterable([split(jsontext.arguments_text(at(data, path))) for path in paths]))
         if not (cutting and len(pieces) > 1 and len(paths) == 1 and _can_cut(data, paths[0], deltas, envelope)):
-            yield event.encode(), sum(tokens for _, tokens in pieces)
+            yield [(event.encode(), sum(tokens for _, tokens in pieces))]
             continue
-        path = paths[0]
-        for some, left_out in (
-            (pieces[:1], deltas.closing),
-            (pieces[1:-1], {*deltas.opening, *deltas.closing}),
-            (pieces[-1:], deltas.opening),
-        ):
-            # At the top, `id` is the reply's and stays. Further down it is a call's, which comes once.
-            copy = _copy_without(data, path, left_out, spared=deltas.opening)
-            yield from _one_for_each(some, SentEvent(copy, event.head), path, counter)
-            data = {**data, counter: data[counter] + len(some)} if counter else data
+        path, both = paths[0], {*deltas.opening, *deltas.closing}
+        # At the top, `id` is the reply's and stays. Further down it is a call's, which comes once.
+        without = partial(_copy_without, data, path, spared=deltas.opening)
+        runs = [(pieces, middle := without(both))]
+        if middle != data:
+            runs = [
+                (pieces[:1], without(deltas.closing)),
+                (pieces[1:-1], middle),
+                (pieces[-1:], without(deltas.opening)),
+            ]
+        number = data[counter] if counter else 0
+        for some, copy in runs:
+            yield _one_for_each(some, SentEvent(copy, event.head), path, counter, number)
+            number += len(some)
         added += len(pieces) - 1
 
 
-def _one_for_each(pieces: Sequence[Piece], event: SentEvent, path: JsonPath, counter: str | None) -> Iterable[Event]:
+def _one_for_each(
+    pieces: Sequence[Piece], event: SentEvent, path: JsonPath, counter: str | None, first: int
+) -> Iterable[Event]:
     """`event` with each piece at `path`. It is encoded only once, with gaps for the text and the counter."""
     if not pieces:
         return ()
@@ -63,7 +74,7 @@ def _one_for_each(pieces: Sequence[Piece], event: SentEvent, path: JsonPath, cou
     fillings: dict[bytes, Iterable[bytes]] = {_TEXT_GAP: jsontext.dumps_each(texts)}
     at(event.data, path[:-1])[path[-1]] = orjson.Fragment(_TEXT_GAP)
     if counter:
-        fillings[_COUNTER_GAP] = map(b"%d".__mod__, count(event.data[counter]))
+        fillings[_COUNTER_GAP] = map(b"%d".__mod__, count(first))
         event.data[counter] = orjson.Fragment(_COUNTER_GAP)
     columns = [fillings.get(part) or repeat(part) for part in _GAPS.split(event.encode())]
     return zip(map(b"".join, zip(*columns, strict=False)), tokens, strict=False)
