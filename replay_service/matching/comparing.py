@@ -17,7 +17,7 @@ from replay_service.matching import status
 from replay_service.matching.aligning import align
 from replay_service.matching.excuses import Excuses
 from replay_service.matching.fresh import Renewal, ids_in, quotes, renewals_in
-from replay_service.matching.outcome import REPLY, Difference, Texts
+from replay_service.matching.outcome import HANDLE, REPLY, Difference, Texts
 from replay_service.matching.query import Query
 from replay_service.matching.rules import Change, Rules, StepRole, name_of, texts_of
 from replay_service.memo import Memo, cached_property
@@ -210,10 +210,10 @@ class Comparison:
         command = reply.text if has_commands_in_text else "\n".join([call.arguments for call in reply.calls])
         if self._changed_steps and (ids := ids_in(command, self.agent)):
             then = _inputs_of(self.recorded, (position for step in self._changed_steps for position in step))
-            if ids := {value for value in ids if quotes(then, value)}:
+            if quoted := [value for value in sorted(ids) if quotes(then, value)]:
                 now = _inputs_of(self.query.history, range(len(self.query.history.roles)))
-                gone = sorted(value for value in ids if not quotes(now, value))
-                yield from (Change("stale", "a value that the reply quotes", value) for value in gone[:1])
+                if gone := next((value for value in quoted if not quotes(now, value)), None):
+                    yield Change("stale", HANDLE if ids[gone] else "a value that the reply quotes", gone)
 
     def _tools_not_offered(self, reply: Turn) -> Iterator[Change]:
         """The log has no tools to compare, but its reply shows one that the agent had."""

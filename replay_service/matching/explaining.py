@@ -10,7 +10,7 @@ from replay_service.agents.profile import Profile
 from replay_service.identity import MASK
 from replay_service.jsontext import without_surrogates
 from replay_service.matching.fresh import would_pass_with
-from replay_service.matching.outcome import Difference, Nearest, Texts
+from replay_service.matching.outcome import HANDLE, Difference, Nearest, Texts
 from replay_service.secrets import Secrets
 
 MOST_SHOWN = 8  # differences of one call
@@ -34,14 +34,13 @@ class Excerpt(Struct):
     @classmethod
     def of(cls, texts: Texts, secrets: Secrets, agent: Profile | None) -> "Excerpt":
         """With an `agent`, it says which --fresh would help. Secrets go first: half a key would not be found."""
-        (kind, turn, where, _), recorded, sent = (
-            texts.difference,
-            secrets.removed(texts.recorded),
-            secrets.removed(texts.sent),
-        )
-        fresh = (
-            would_pass_with(recorded, MASK if kind == "stale" else sent, agent) if agent and recorded != sent else []
-        )
+        kind, turn, where, _ = texts.difference
+        recorded, sent = secrets.removed(texts.recorded), secrets.removed(texts.sent)
+        fresh = []
+        if agent and recorded != sent:
+            fresh = (
+                ["agent"] if where == HANDLE else would_pass_with(recorded, MASK if kind == "stale" else sent, agent)
+            )
         start = shared_length(recorded, sent)
         shared_end = shared_length(recorded[start:][::-1], sent[start:][::-1])
         middles = [text[start : len(text) - shared_end] for text in (recorded, sent)]

@@ -65,9 +65,10 @@ def renewals_in(recorded: str, sent: str, kinds: Sequence[ValuePattern]) -> Iter
                 yield Renewal(*(_roots(old, new) if kind is TMP else (old, new)), is_handle=isinstance(kind, _Handle))
 
 
-def ids_in(text: str, agent: Profile) -> set[str]:
-    """With the temporary folders."""
-    return {value for kind in (UUIDS, TMP, _ID, *_handles_of(agent)) for value in kind.find(text)}
+def ids_in(text: str, agent: Profile) -> dict[str, bool]:
+    """With the temporary folders. For each, whether it is one of the agent's handles."""
+    kinds = UUIDS, TMP, _ID, *_handles_of(agent)
+    return {value: isinstance(kind, _Handle) for kind in kinds for value in kind.find(text)}
 
 
 def quotes(text: str, value: str) -> bool:

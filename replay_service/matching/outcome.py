@@ -16,7 +16,8 @@ Kind = DivergenceKind | DriftKind
 DIVERGENCES: tuple[DivergenceKind, ...] = get_args(DivergenceKind)
 DRIFTS: tuple[DriftKind, ...] = get_args(DriftKind)
 
-REPLY, PROMPT = "the reply", "a user message"  # as `Difference.where`
+# As `Difference.where`
+REPLY, PROMPT, HANDLE = "the reply", "a user message", "a handle that the reply quotes"
 
 
 class Difference(NamedTuple):

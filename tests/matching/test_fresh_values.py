@@ -65,6 +65,9 @@ def test_a_handle_is_replaced_only_where_the_agent_takes_one(serve):
     assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] == (
         '{"session_id": 4711, "yield_time_ms": 1000}'
     )
+    refusal = asked(serve(run, on_divergence="error"), "Process running with session ID 4711").json()["error"]
+    _, stale, *_ = refusal["message"].split("At turn")
+    assert "(stale)" in stale and "give --fresh agent." in stale
 
 
 def test_a_streamed_reply_of_a_provider_gets_the_new_value_and_the_run_goes_on(tmp_path):

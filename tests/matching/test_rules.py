@@ -8,7 +8,7 @@ import httpx
 import pytest
 from msgspec.structs import replace
 from proxied import call, recorded, seen, system
-from support import BASH, catalog_of, history, result, task, trajectory, turn, user
+from support import BASH, catalog_of, chat_body, history, result, task, trajectory, turn, user
 from upstreams import answer_with, mock_upstream
 
 from replay_service.catalog.keys import Keys
@@ -191,6 +191,19 @@ def test_a_kept_start_of_a_cut_reply_is_no_difference_later_on(proxied):
     server = proxied(call([TASK], reply), call([TASK, reply.as_message(), result("c")], "done"), strict=True)
     assert seen(server.chat([TASK, cut, reply.as_message(), result("c")])) == "done: shifted"
     assert seen(server.chat([TASK, replace(reply.as_message(), text="Let meLet me look."), result("c")])) == "done: hit"
+
+
+def test_an_empty_reply_is_a_cut_one_only_if_it_holds_reasoning(proxied):
+    reply = turn("Let me look.", "c")
+    server = proxied(call([TASK], reply), call([TASK, reply.as_message(), result("c")], "done"))
+
+    def outcome_with(kept):
+        body = chat_body([TASK, reply.as_message(), result("c")])
+        body["messages"].insert(1, {"role": "assistant", "content": "", **kept})
+        return seen(server.http.post("/v1/chat/completions", json=body))
+
+    assert outcome_with({"reasoning_content": "First I"}) == "done: shifted"
+    assert outcome_with({}) == "done: diverged"
 
 
 def test_a_log_does_not_excuse_another_argument_or_a_dropped_turn(serve):

@@ -211,3 +211,10 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(serve, caplog,
         wait_until(lambda: len(server.connections) == 1)
         assert server.metric("replay_active_streams") == 0
     assert caplog.records == []
+
+
+@pytest.mark.parametrize(("stream", "tokens"), [(True, 4), (False, 6)])
+def test_only_a_reply_that_is_neither_streamed_nor_paced_counts_by_its_length(serve, stream, tokens):
+    server = serve(trajectory(user("Count."), turn("alpha bravo charlie echo")))
+    server.chat([user("Count.")], stream=stream)
+    wait_until(lambda: server.metric("replay_tokens_total") == tokens)
