@@ -39,19 +39,18 @@ def run(
     It exits with 1 if a request changed, or a call was added or left out, even if COMMAND catches the error.
     Otherwise it exits as COMMAND does. FILE is written only if all went well.
     """
-    from replay_service.testing.service import serving  # the web stack is slow to import
+    from replay_service.testing.failures import with_flags  # the web stack is slow to import
+    from replay_service.testing.service import serving
 
     arguments = {**options, "record": record or "once", "upstream": _upstream(upstream or []), "play_all": play_all}
     try:
         with serving([file], arguments, is_asked=record is not None) as service:
             if status := _status_of(command, {**os.environ, **service.environment}):
-                service.check_calls(is_over=False)
-                raise typer.Exit(status)
+                problem = service.problem(is_over=False)
+                raise AssertionError(problem) if problem else typer.Exit(status)
             if service.is_recording and not service.calls:
                 raise UserError("the command made no model call here: let it take its base URL from the environment")
     except AssertionError as failure:
-        from replay_service.testing.failures import with_flags
-
         raise UserError(with_flags(str(failure))) from None
 
 

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 
 from aiohttp import StreamReader
 
@@ -16,7 +15,7 @@ from replay_service.recorder.replies import NoTurn, ReplyReader
 from replay_service.server.exchange import Exchange
 from replay_service.server.metrics import Metrics
 from replay_service.server.transport import Headers, Write
-from replay_service.server.upstream import READ_ERRORS, Upstream, UpstreamFailed, check_urls, headers_of
+from replay_service.server.upstream import READ_ERRORS, Upstream, UpstreamFailed, headers_of
 from replay_service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -88,15 +87,11 @@ class Proxy:
         self.upstream = upstream
         self._recorder, self._clock, self._settings = recorder, clock, settings
         self._recording: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None  # a lock belongs to one loop
-        self._upstream_of: Callable[[str], Upstream] = lambda api: upstream
-        self._finishes_streams = False
+        self._of_test: dict[str, Upstream] = {}  # by API
 
     def record_for_test(self, by_api: Mapping[str, Settings]) -> None:
         """Each API has an upstream of its own, and a stream is read to its end even if the client stops early."""
-        for settings in by_api.values():
-            check_urls(settings)
-        self._upstream_of = cache(lambda api: Upstream(by_api[api].upstream or "", by_api[api]))
-        self._finishes_streams = True
+        self._of_test = {api: Upstream(settings) for api, settings in by_api.items()}
 
     async def relay(self, exchange: Exchange, body: bytes, headers: Headers = ()) -> bool:
         """Whether the whole reply went through."""
@@ -107,7 +102,7 @@ class Proxy:
             async with asyncio.timeout(None) as deadline:
 
                 def stop_soon() -> None:
-                    if self._finishes_streams and transport.response_started:
+                    if self._of_test and transport.response_started:
                         return
                     patience = _CLOSING_EVENTS_SECONDS if tap and not tap.is_over and tap.reader.is_whole() else 0
                     deadline.reschedule(asyncio.get_running_loop().time() + patience)
@@ -153,7 +148,7 @@ class Proxy:
         return _Tap(self._recorder, exchange.metrics, observed, reader, recording[1])
 
     async def _relay(self, exchange: Exchange, body: bytes, own_headers: Headers, tap: _Tap | None) -> None:
-        async with self._upstream_of(exchange.dialect.name).send(exchange, body) as response:
+        async with self._of_test.get(exchange.dialect.name, self.upstream).send(exchange, body) as response:
             headers, content = [*headers_of(response), *own_headers], response.content
             method, content_type = exchange.scope["method"], response.headers.get("content-type", "")
             status = response.status if 200 <= response.status <= 599 else 502  # HTTP has no others

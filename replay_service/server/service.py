@@ -110,7 +110,7 @@ class Worker:
             from replay_service.server.proxy import Proxy
             from replay_service.server.upstream import Upstream
 
-            proxy = Proxy(Upstream(settings.upstream, settings), service.recorder, clock, settings)
+            proxy = Proxy(Upstream(settings), service.recorder, clock, settings)
         if service.live:
             replayer = Replayer(service, service.live, clock, journal, proxy)
             cleanup.callback(replayer.close)

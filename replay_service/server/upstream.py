@@ -53,11 +53,12 @@ class UpstreamFailed(Exception):
     """The message quotes no URL and no header, since both hold keys."""
 
 
-def check_urls(settings: Settings) -> None:
+def check_urls(settings: Settings) -> tuple[URL, URL | None]:
+    """The upstream's, and that of the proxy before it."""
     url = _http_url(settings.upstream or "", "--upstream")
     if url.raw_user or url.raw_password:
         raise UserError("--upstream must not hold a user name or password: use --upstream-api-key")
-    _proxy_for(url, settings)
+    return url, _proxy_for(url, settings)
 
 
 def _http_url(text: str, option: str) -> URL:
@@ -123,9 +124,8 @@ def _tls_context(*locations: str | None) -> ssl.SSLContext:
 
 
 class Upstream:
-    def __init__(self, url: str, settings: Settings) -> None:
-        self._base, self._settings = URL(url), settings
-        self._proxy = _proxy_for(self._base, settings)
+    def __init__(self, settings: Settings) -> None:
+        self._settings, (self._base, self._proxy) = settings, check_urls(settings)
         self._tls = _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
         self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
 

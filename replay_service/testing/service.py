@@ -94,25 +94,50 @@ class Replay:
     def drifts(self) -> int:
         return self._count("drift")
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """It answers at the listener's address, and is checked at the end."""
+        __tracebackhide__ = True
+        lifespan = AsyncExitStack()
+        self._listener.run(lifespan.enter_async_context(self._worker.running()))
+        self._listener.app = self._answer
+        try:
+            with self._guard:
+                yield
+        except Exception as error:
+            if cause := self.problem(is_over=False):  # likely what made the agent fail
+                error.add_note(cause)
+            raise
+        else:
+            self.check()
+            if self.is_recording:
+                self._listener.vacate()  # a call that is cut off now is lost, which fails the test
+                self.check()
+        finally:
+            self._listener.vacate()
+            self._is_running = False
+            self._listener.run(lifespan.aclose())
+
     def check(self) -> None:
         """Raise AssertionError now for what would raise it at the end."""
         __tracebackhide__ = True
-        self.check_calls(is_over=True)
+        if problem := self.problem(is_over=True):
+            raise AssertionError(problem)
 
-    def check_calls(self, is_over: bool) -> None:
-        """Until it `is_over`, a recorded call may still be made."""
-        __tracebackhide__ = True
+    def problem(self, is_over: bool) -> str | None:
+        """What fails the test. Until it `is_over`, a recorded call may still be made."""
         if not self._is_running:
-            raise AssertionError("the replay service is no longer running")
+            return "the replay service is no longer running"
         if reached := self._guard.reached:
-            raise AssertionError(
+            return (
                 f"the test tried to connect to {reached[0]}, past the replay service. Let its client take the "
                 "base URL from the environment. If it is built at import time, add --replay-early"
             )
         if self.take and self._calls_without_recording:
-            raise AssertionError(self.take.why_missing())
-        if self.is_recording:
-            self._check_recording()
+            return self.take.why_missing()
+        return (self.is_recording and self._recording_problem()) or self._replay_problem(is_over)
+
+    def _replay_problem(self, is_over: bool) -> str | None:
         counts = {plural: getattr(self, plural) for plural in self._checks.outcomes.values()}
         incidents = reversed(self._listener.run(self._incidents()))  # later ones often follow from the oldest
         lines = failures.of_incidents(each for each in incidents if each.outcome in self._checks.outcomes)
@@ -120,20 +145,19 @@ class Replay:
             not_made = self._not_made(ledger) if is_over else []
             counts |= {"invalid requests": len(ledger.refusals), "calls not made": len(not_made)}
             lines = failures.with_ledger(lines, ledger.refusals, not_made)
-        if found := [f"{plural}: {count}" for plural, count in counts.items() if count]:
-            if self.take:
-                lines.append(self.take.how_to_accept())
-            raise AssertionError("\n  ".join([f"the run left its recording ({', '.join(found)})", *lines]))
+        found = ", ".join(f"{plural}: {count}" for plural, count in counts.items() if count)
+        lines += [self.take.how_to_accept()] if self.take else []
+        return "\n  ".join([f"the run left its recording ({found})", *lines]) if found else None
 
-    def _check_recording(self) -> None:
+    def _recording_problem(self) -> str | None:
         """A file that lacks a call could not be replayed."""
-        __tracebackhide__ = True
         self._listener.wait_for_calls(self._settings.shutdown_grace)  # a stream that the client has left
         if causes := list(self._service.recorder.causes if self._service.recorder else ()):
             advice = [_KEY_ADVICE] if any(" 401" in cause for cause in causes) else []
-            raise AssertionError("\n  ".join(["a call could not be recorded", *causes, *advice]))
+            return "\n  ".join(["a call could not be recorded", *causes, *advice])
         if self._count("upstream_errors") >= max(1, self._count("requests", "forwarded")):
-            raise AssertionError("the upstream answered only with errors\n  To test just that, write the file by hand.")
+            return "the upstream answered only with errors\n  To test just that, write the file by hand."
+        return None
 
     def _not_made(self, ledger: Ledger) -> list[str]:
         catalog = self._service.catalog
@@ -234,33 +258,13 @@ def serving(
             ledger = Ledger(is_exact=checks.play_all or draft is not None)
             service = dataclasses.replace(Service.load(settings, cleanup), ledger=ledger)
             worker = Worker.start(service, LoopClock(), cleanup)
-            replay = Replay(listener, worker, checks, cleanup.enter_context(guard), take)
             if take and worker.proxy:
                 worker.proxy.record_for_test(by_api)
-            running = AsyncExitStack()
-            listener.run(running.enter_async_context(worker.running()))
-            listener.app = replay._answer
-            cleanup.callback(_stop, replay, running)
-            try:
+            replay = Replay(listener, worker, checks, guard, take)
+            with replay.running():
                 yield replay
-            except Exception as error:
-                try:
-                    replay.check_calls(is_over=False)
-                except AssertionError as cause:  # likely what made the agent fail
-                    error.add_note(str(cause))
-                raise
-            replay.check()
-            if draft:
-                listener.vacate()  # a call that is cut off now is lost, which fails the test
-                replay.check()
         if take and draft and not take.is_spoiled:
             take.save(draft)
-
-
-def _stop(replay: Replay, running: AsyncExitStack) -> None:
-    replay._listener.vacate()
-    replay._is_running = False
-    replay._listener.run(running.aclose())
 
 
 def _checks_in(options: dict[str, object], plays_all: bool) -> _Checks:

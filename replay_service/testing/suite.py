@@ -151,12 +151,7 @@ class Starter:
         self._of_marker.enter_context(_in_environment(self._marked.environment))
 
     def problem(self, is_over: bool) -> str | None:
-        for service in self._services:
-            try:
-                service.check_calls(is_over)
-            except AssertionError as error:
-                return str(error)
-        return None
+        return next(filter(None, (service.problem(is_over) for service in self._services)), None)
 
     def spoil(self) -> None:
         self._is_reported = True
