@@ -210,6 +210,7 @@ class Turn(_Value, frozen=True):
     wire: Wire | None = None  # if there is one, the fields above are a view of it
     unread: bool = False  # `wire` holds no reply that we can read: an error, or that of another route
     fields: dict[int, Fields] = {}  # by position, for earlier messages that this request sent with other `fields`
+    in_teardown: bool = False  # a test's fixture made this call, after the test's function had returned
 
     @property
     def is_error(self) -> bool:

@@ -46,7 +46,7 @@ def run(
     try:
         with serving([file], arguments, is_asked=record is not None) as service:
             if status := _status_of(command, {**os.environ, **service.environment}):
-                problem = service.problem(is_over=False)
+                problem = service.problem("during")
                 raise AssertionError(problem) if problem else typer.Exit(status)
             if service.is_recording and not service.calls:
                 raise UserError("the command made no model call here: let it take its base URL from the environment")

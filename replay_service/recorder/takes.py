@@ -1,6 +1,7 @@
 """A test's own recording: whether this run records it, and how it is saved."""
 
 import fcntl
+import math
 import os
 import re
 import warnings
@@ -20,7 +21,7 @@ from replay_service.recorder.redaction import redacted_trajectory
 from replay_service.recorder.tidying import in_order_made, without_chance
 from replay_service.secrets import Secrets
 from replay_service.settings import Settings
-from replay_service.trajectory import Trajectory
+from replay_service.trajectory import Trajectory, Turn
 
 RecordMode = Literal["once", "new", "all", "none"]
 
@@ -58,6 +59,7 @@ class Take:
             self._mode = "none"
         self.replays = exists and self._mode != "all"
         self.records = self._mode in ("new", "all") or (self._mode == "once" and not exists)
+        self.teardown_began = math.inf  # Unix time
         self.is_spoiled = False  # its test failed
         self.is_partial = False  # some of the tests that it serves do not run, or not to their end
         if not (self.replays or self.records or may_be_missing):
@@ -92,7 +94,7 @@ class Take:
         return folder / "own.jsonl"
 
     def save(self, draft: Path) -> None:
-        fresh = in_order_made(_read(draft), self.settings)
+        fresh = in_order_made(map(self._with_teardown_marked, _read(draft)), self.settings)
         if not (fresh or self.replays or self._may_be_missing):
             warnings.warn(f"no call was answered by the upstream, so {self.path} was not written", stacklevel=1)
             return
@@ -110,6 +112,12 @@ class Take:
                 recording.write_readable(self.path, without_chance(runs, self.settings))
             else:  # the test makes no call any more
                 self.path.unlink(missing_ok=True)
+
+    def _with_teardown_marked(self, run: Trajectory) -> Trajectory:
+        def marked(turn: Turn) -> Turn:
+            return replace(turn, in_teardown=((turn.timing and turn.timing.started) or 0) > self.teardown_began)
+
+        return replace(run, turns=tuple(map(marked, run.turns)))
 
     def _runs_in_file(self) -> list[Trajectory]:
         try:

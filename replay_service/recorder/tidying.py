@@ -26,14 +26,11 @@ def in_order_made(runs: Iterable[Trajectory], settings: Settings) -> list[Trajec
     A `fresh=` that is added later may make any two requests equal, and then their order says which reply is whose.
     """
     batches: list[list[Trajectory]] = []
-    end = 0.0
-    for run in sorted(runs, key=_first_call_of):
-        start, stop = _first_call_of(run)
-        if not batches or start >= end:
+    for run in runs:  # not by their times, since a test may set the clock
+        if not batches or not _began_together(batches[-1][-1], run):
             batches.append([])
         batches[-1].append(run)
-        end = max(end, stop)
-    return [run for batch in batches for run in _in_fixed_order(batch, settings)]
+    return [run for batch in batches for run in _in_fixed_order(sorted(batch, key=_start_of), settings)]
 
 
 def without_chance(runs: Sequence[Trajectory], settings: Settings) -> Iterator[Trajectory]:
@@ -52,10 +49,14 @@ def without_chance(runs: Sequence[Trajectory], settings: Settings) -> Iterator[T
         )
 
 
-def _first_call_of(run: Trajectory) -> tuple[float, float]:
-    """When it began and ended."""
-    timing = run.turns[0].timing or Timing()
-    return timing.started or 0, (timing.started or 0) + (timing.duration or 0)
+def _start_of(run: Trajectory) -> float:
+    return (run.turns[0].timing or Timing()).started or 0
+
+
+def _began_together(*runs: Trajectory) -> bool:
+    """Whether their first calls overlap."""
+    earlier, later = sorted(runs, key=_start_of)
+    return _start_of(later) - _start_of(earlier) < ((earlier.turns[0].timing or Timing()).duration or 0)
 
 
 def _is_from_proxy(run: Trajectory) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -30,6 +30,8 @@ from replay_service.settings import Settings, demo_path
 from replay_service.testing import failures, upstreams
 from replay_service.testing.guard import Guard, place_of
 from replay_service.testing.listener import Listener, refusal
+
+Moment = Literal["during", "returned", "end"]  # of a test. Once its function has returned, fixtures are torn down
 
 _UPSTREAM_OPTIONS = ("upstream", "upstream_api_key", "upstream_proxy")
 _KEY_ADVICE = "Is the real key in the environment? `service.api_key` is a placeholder, which needs upstream_api_key=."
@@ -105,7 +107,7 @@ class Replay:
             with self._guard:
                 yield
         except Exception as error:
-            if cause := self.problem(is_over=False):  # likely what made the agent fail
+            if cause := self.problem("during"):  # likely what made the agent fail
                 error.add_note(cause)
             raise
         else:
@@ -121,11 +123,11 @@ class Replay:
     def check(self) -> None:
         """Raise AssertionError now for what would raise it at the end."""
         __tracebackhide__ = True
-        if problem := self.problem(is_over=True):
+        if problem := self.problem("end"):
             raise AssertionError(problem)
 
-    def problem(self, is_over: bool) -> str | None:
-        """What fails the test. Until it `is_over`, a recorded call may still be made."""
+    def problem(self, moment: Moment) -> str | None:
+        """What fails the test. Before the end, some recorded calls may still be made."""
         if not self._is_running:
             return "the replay service is no longer running"
         if reached := self._guard.reached:
@@ -135,14 +137,14 @@ class Replay:
             )
         if self.take and self._calls_without_recording:
             return self.take.why_missing()
-        return (self.is_recording and self._recording_problem()) or self._replay_problem(is_over)
+        return (self.is_recording and self._recording_problem()) or self._replay_problem(moment)
 
-    def _replay_problem(self, is_over: bool) -> str | None:
+    def _replay_problem(self, moment: Moment) -> str | None:
         counts = {plural: getattr(self, plural) for plural in self._checks.outcomes.values()}
         incidents = reversed(self._listener.run(self._incidents()))  # later ones often follow from the oldest
         lines = failures.of_incidents(each for each in incidents if each.outcome in self._checks.outcomes)
         if self._checks.play_all and (ledger := self._service.ledger):
-            not_made = self._not_made(ledger) if is_over else []
+            not_made = self._not_made(ledger, moment)
             counts |= {"invalid requests": len(ledger.refusals), "calls not made": len(not_made)}
             lines = failures.with_ledger(lines, ledger.refusals, not_made)
         found = ", ".join(f"{plural}: {count}" for plural, count in counts.items() if count)
@@ -159,11 +161,14 @@ class Replay:
             return "the upstream answered only with errors\n  To test just that, write the file by hand."
         return None
 
-    def _not_made(self, ledger: Ledger) -> list[str]:
+    def _not_made(self, ledger: Ledger, moment: Moment) -> list[str]:
         catalog = self._service.catalog
-        if not catalog or (self.take and self.take.is_partial):
+        if not catalog or moment == "during" or (self.take and self.take.is_partial):
             return []
-        return [failures.of_call_not_made(each, catalog, self._service.secrets) for each in ledger.never_made(catalog)]
+        due = [
+            each for each in ledger.never_made(catalog) if moment == "end" or not catalog.reply(each.call).in_teardown
+        ]
+        return [failures.of_call_not_made(each, catalog, self._service.secrets) for each in due]
 
     def _count(self, name: str, last_label: str | None = None) -> int:
         counts = self._service.metrics.counts(name).items()

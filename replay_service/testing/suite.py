@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -15,7 +16,7 @@ import pytest
 from replay_service.errors import UserError
 from replay_service.recorder.takes import Take
 from replay_service.testing.listener import Listener
-from replay_service.testing.service import Replay, serving
+from replay_service.testing.service import Moment, Replay, serving
 from replay_service.testing.upstreams import remember_displaced, with_own_keys
 
 _LONGEST_NAME = 120
@@ -80,10 +81,12 @@ class Suite:
             error = type(call).from_call(starter.close, "teardown").excinfo
             call.excinfo = call.excinfo or error
         elif call.excinfo and isinstance(call.excinfo.value, Exception):
-            if problem := starter.problem(is_over=False):
+            if problem := starter.problem("during"):
                 call.excinfo.value.add_note(problem)
-        elif call.when == "call" and not call.excinfo and (found := starter.problem(is_over=True)):
-            call.excinfo = type(call).from_call(lambda: pytest.fail(found, pytrace=False), "call").excinfo
+        elif call.when == "call" and not call.excinfo:
+            starter.begin_teardown()
+            if found := starter.problem("returned"):
+                call.excinfo = type(call).from_call(lambda: pytest.fail(found, pytrace=False), "call").excinfo
 
     def unused_recordings(self, session: "pytest.Session") -> list[str]:
         """Those of the collected modules, and of modules that are gone."""
@@ -150,20 +153,26 @@ class Starter:
         self._marked = self._start(self._of_marker, paths, arguments, may_be_missing=not paths)
         self._of_marker.enter_context(_in_environment(self._marked.environment))
 
-    def problem(self, is_over: bool) -> str | None:
-        return next(filter(None, (service.problem(is_over) for service in self._services)), None)
+    def problem(self, moment: Moment) -> str | None:
+        return next(filter(None, (service.problem(moment) for service in self._services)), None)
+
+    def begin_teardown(self) -> None:
+        for take in self._takes():
+            take.teardown_began = time.time()
 
     def spoil(self) -> None:
         self._is_reported = True
-        for service in self._services:
-            if service.take:
-                service.take.spoil()
+        for take in self._takes():
+            take.spoil()
 
     def close_called(self) -> None:
         self._close(self._of_calls)
 
     def close(self) -> None:
         self._close(self._of_marker)
+
+    def _takes(self) -> list[Take]:
+        return [service.take for service in self._services if service.take]
 
     def _close(self, services: ExitStack) -> None:
         __tracebackhide__ = True

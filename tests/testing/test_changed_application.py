@@ -101,6 +101,12 @@ def test_a_fresh_pattern_that_is_added_later_gives_each_prompt_its_own_reply(run
     assert run("Order #9", "Order #1") == run("Order #3", "Order #4", fresh=r"#\d+") == ["reply 0", "reply 1"]
 
 
+@pytest.mark.parametrize("step", [0, -100])
+def test_equal_calls_keep_their_order_though_the_test_sets_the_clock(run, monkeypatch, step):
+    monkeypatch.setattr("time.time", count(1e9, step).__next__)
+    assert run(*["Roll"] * 4) == run(*["Roll"] * 4) == [f"reply {number}" for number in range(4)]
+
+
 def test_calls_that_are_made_together_are_saved_in_a_fixed_order(tmp_path):
     def answer(seen):
         arrived.release()
@@ -354,6 +360,24 @@ def test_the_marker_is_all_the_set_up(their_pytest, tmp_path, model):
     calls = len(model.seen)
     assert "'Guardrail'" in their_pytest("1 failed, 7 passed", BUG="1", CI="1")
     assert (calls, len(model.seen)) == (11, 11)
+
+
+def test_a_call_in_a_fixtures_teardown_is_due_only_then(their_pytest, tmp_path):
+    (tmp_path / "test_late.py").write_text("""
+import os, pytest
+from client import ask
+
+@pytest.fixture
+def farewell(request):
+    request.addfinalizer(lambda: request.param and os.environ.get("BUG") or ask("Bye"))
+
+@pytest.mark.replay
+@pytest.mark.parametrize("farewell", [False, True], indirect=True)
+def test_it(farewell):
+    ask("Hi")
+""")
+    their_pytest("2 passed", "test_late.py")
+    assert "'Bye'" in their_pytest("2 passed, 1 error", "test_late.py", BUG="1")
 
 
 def test_the_marker_finds_a_file_beside_its_test(their_pytest, tmp_path, model):
