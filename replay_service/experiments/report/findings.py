@@ -13,7 +13,7 @@ from replay_service.experiments.sweep_folder import Condition
 from replay_service.process.guarded import COULD_NOT_START
 
 NOT_CHECKED = "not checked"
-_FLAT = 1.25  # a smaller gain in throughput is none
+_FLAT = 1.1  # a smaller gain in throughput is none
 PHASE_IN_WORDS = {"start": "the start", "agent": "the agent's run", "verify": "the verifier"}
 _NO_CALLS = (
     "no trial made a model call. Check in the trials' logs that the agent starts, that it takes its base URL and key "
