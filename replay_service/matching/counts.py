@@ -110,7 +110,7 @@ class RedisCounts:
         except (ValueError, TypeError):  # their texts may quote the password
             raise UserError("--deals must be a URL such as redis://HOST:6379/0, or rediss:// for TLS") from None
         self._thread = ThreadPoolExecutor(1, "deals")
-        self._waiting: deque[_Change] = deque()
+        self._waiting: deque[_Waiting] = deque()
         self._added: deque[Mapping[int, int]] = deque()
         self._owed: Counter[int] = Counter()  # what was added, until the server has it. Only the thread uses this
         self._failure = ""
@@ -118,7 +118,7 @@ class RedisCounts:
     async def change(self, keys: Sequence[int], decide: Decide) -> None:
         if self._failure:  # or each call would sit through a timeout of its own
             raise CountsUnreachable(self._failure)
-        self._waiting.append(change := _Change(keys, decide, Future()))
+        self._waiting.append(change := _Waiting(keys, decide, Future()))
         self._thread.submit(self._commit)
         await asyncio.wrap_future(change.done)
 
@@ -147,7 +147,7 @@ class RedisCounts:
             else:
                 change.done.set_result(None)
 
-    def _apply(self, batch: "list[_Change]", names: dict[int, str], pipeline: Any) -> None:
+    def _apply(self, batch: "list[_Waiting]", names: dict[int, str], pipeline: Any) -> None:
         """It runs again if another worker has changed one of the counts meanwhile."""
         values = pipeline.mget(names.values()) if names else []
         stored = {key: int(value or 0) for key, value in zip(names, values, strict=True)}
@@ -174,7 +174,7 @@ class RedisCounts:
         timer.start()
 
 
-class _Change(NamedTuple):
+class _Waiting(NamedTuple):
     keys: Sequence[int]
     decide: Decide
     done: Future[None]
