@@ -5,22 +5,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from replay_service.agents.common.chatlog import ChatLog, messages_of, once_each
+from replay_service.agents.common.chatlog import ChatLog, header_of, messages_of, once_each
 from replay_service.agents.common.reader import Reader, rows_of
 from replay_service.agents.common.requestlog import RequestLog, UnknownResponse, reply_in
 from replay_service.agents.common.values import (
     decoded,
     decoded_or_text,
     dig,
-    id_of,
     number_of,
-    reward_of,
     timing_of,
     tools_of,
 )
 from replay_service.agents.mini_swe_agent import log as mini_swe_agent
 from replay_service.agents.profile import Profile
-from replay_service.dialects.base import objects, optional
+from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Trajectory, Turn
 
@@ -30,12 +28,7 @@ _MESSAGE_FIELDS = ("messages", "conversations", "conversation", "trajectory")  #
 def read(file: LogFile) -> Iterator[Trajectory]:
     requests, warn = RequestLog(), once_each(file)
     for row in map(_normalised, rows_of(file, "messages", _is_message)):
-        header = Trajectory(
-            (),
-            instance_id=id_of(row.get("instance_id")),
-            model=optional(row, "model", str) or dig(row, "response", "model"),
-            reward=reward_of(row.get("reward")),
-        )
+        header = header_of(row)
         if mini_swe_agent.wrote(row["messages"]):
             run = mini_swe_agent.trajectory_of(row, warn)
             yield replace(run, instance_id=header.instance_id, model=header.model or run.model, reward=header.reward)

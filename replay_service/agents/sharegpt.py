@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from replay_service import jsontext
-from replay_service.agents.common.chatlog import ChatLog, once_each
+from replay_service.agents.common.chatlog import ChatLog, header_of, once_each
 from replay_service.agents.common.reader import Reader
-from replay_service.agents.common.values import decoded, decoded_or_text, dig, first_of, id_of, reward_of, tools_of
+from replay_service.agents.common.values import decoded, decoded_or_text, dig, first_of, tools_of
 from replay_service.agents.profile import Profile
-from replay_service.dialects.base import optional, without
+from replay_service.dialects.base import without
 from replay_service.files.records import LogFile
 from replay_service.trajectory import Trajectory
 
@@ -29,13 +31,7 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
     for row in file.records():
         log = ChatLog(tools_of(row.get("tools")), warn)
         log.take(_chat_messages(row, warn))
-        yield Trajectory(
-            log.turns,
-            instance_id=id_of(row.get("instance_id")),
-            model=optional(row, "model", str),
-            reward=reward_of(row.get("reward")),
-            trailing=log.trailing,
-        )
+        yield replace(header_of(row), turns=log.turns, trailing=log.trailing)
 
 
 def _chat_messages(row: dict[str, Any], warn: Callable[[str], None]) -> list[dict[str, Any]]:

@@ -186,7 +186,7 @@ class LogFile:
             self.line = data.count(b"\n", 0, error.start) + 1
             raise self.error(_cause(error)) from None
         decoder, position, line = json.JSONDecoder(), 0, 1
-        while (start := _next_value(text, position)) < len(text):
+        while (start := salvage.next_start(text, position)) < len(text):
             self.line = line = line + text.count("\n", position, start)
             try:
                 value, position = decoder.raw_decode(text, start)
@@ -261,12 +261,6 @@ def _is_torn(line: bytes) -> bool:
     except (ValueError, RecursionError):
         pass
     return False
-
-
-def _next_value(text: str, position: int) -> int:
-    while position < len(text) and text[position] in " \t\r\n":
-        position += 1
-    return position
 
 
 def _cause(error: ValueError) -> str:

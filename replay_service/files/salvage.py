@@ -27,7 +27,7 @@ def pieces_of(line: bytes) -> Iterator[dict[str, Any] | Damage]:
     text, end = line.decode(errors="surrogateescape").strip(), 0
     while record := _record_at(text, end):
         yield record[0]
-        end = _next_start(text, record[1])
+        end = next_start(text, record[1])
     if end and end == len(text):
         return
     text = text[end:]
@@ -49,7 +49,7 @@ def _record_at(text: str, start: int) -> tuple[dict[str, Any], int] | None:
     return (value, stop) if isinstance(value, dict) else None
 
 
-def _next_start(text: str, position: int) -> int:
+def next_start(text: str, position: int) -> int:
     while text[position : position + 1].isspace():
         position += 1
     return position

@@ -11,6 +11,7 @@ from log_samples import (
     atif,
     atif_run,
     atif_step,
+    chat,
     claude,
     claude_call,
     claude_reply,
@@ -23,6 +24,7 @@ from log_samples import (
     openhands,
     qwen_say,
     read,
+    request_rows,
     sdk_call,
     sdk_result,
     sdk_say,
@@ -186,6 +188,13 @@ def test_an_unfinished_trial_is_named_as_the_finished_ones_are(tmp_path):
     write(tmp_path / "a__2/result.json", result)
     runs = [(run.instance_id, run.rewards) for run in read(tmp_path)[0]]
     assert runs == [("org/a", {}), ("org/a", rewards), ("b-2", {}), ("org/c", {})]
+
+
+@pytest.mark.parametrize("folder", ["build__Ab3/agent/completions", "eval/llm_completions/build"])
+def test_request_dumps_with_no_log_beside_them_are_one_run(tmp_path, folder):
+    for number, row in enumerate(request_rows([*chat(), user("Thanks."), assistant("Bye.")]), 9):
+        write(tmp_path / folder / f"model-{number}.json", row)
+    assert list(map(texts, read(tmp_path)[0])) == [["Building.", ANSWER, "Bye."]]
 
 
 FOREIGN = {

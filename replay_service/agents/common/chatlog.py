@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from replay_service import jsontext
 from replay_service.agents.common.blocks import is_anthropics, respelled
-from replay_service.agents.common.values import decoded, dig
+from replay_service.agents.common.values import decoded, dig, id_of, reward_of
 from replay_service.dialects import chat, messages, responses
-from replay_service.dialects.base import native_of, objects
+from replay_service.dialects.base import native_of, objects, optional
 from replay_service.files.history import Transcript
 from replay_service.files.records import LogFile
-from replay_service.trajectory import Message, Opaque, Tool, Turn, Wire
+from replay_service.trajectory import Message, Opaque, Tool, Trajectory, Turn, Wire
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _USUAL_FIELDS = {"role", "content", "tool_calls", "toolCalls", "function_call", "tool_call_id"}
@@ -140,6 +140,12 @@ def _call(call: Any) -> dict[str, Any]:
     if "arguments" not in call and (others := call.keys() - {"id", "type", "name", "index"}):
         raise ValueError(f"a tool call has `{min(others)}` but no `arguments`")
     return {"id": call.get("id"), "function": call}
+
+
+def header_of(row: Mapping[str, Any]) -> Trajectory:
+    """What a data set's row says beside its messages."""
+    model = optional(row, "model", str) or dig(row, "response", "model")
+    return Trajectory((), id_of(row.get("instance_id")), model=model, reward=reward_of(row.get("reward")))
 
 
 def once_each(file: LogFile) -> Callable[[str], None]:

@@ -1,17 +1,42 @@
 """Request logs: a row for each model call, which repeats the history before it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from replay_service.agents.common.blocks import respelled
 from replay_service.agents.common.chatlog import ChatLog, turn_of, turn_of_response
+from replay_service.agents.profile import Neighbours
 from replay_service.dialects import gemini, messages, responses
 from replay_service.identity import identity
 from replay_service.trajectory import Message, Text, Trajectory, Turn, opening_of, tail_of
+
+
+def later_dump(path: Path, neighbours: Neighbours) -> Path | None:
+    """In a folder with a file for each request, the next file, if it repeats all of this one's replies."""
+    dumps = sorted(neighbours.grouped(_folder_of)[path.parent], key=_numbers_in)
+    for later in dumps[dumps.index(path) + 1 :][:1]:
+        own, theirs = (_replies_in(neighbours.runs_in(dump)) for dump in (path, later))
+        if own and theirs[: len(own)] == own and theirs != own:
+            return later
+    return None
+
+
+def _folder_of(path: Path) -> Path:
+    return path.parent
+
+
+def _numbers_in(path: Path) -> list[int]:
+    return list(map(int, re.findall(r"\d+", path.name)))
+
+
+def _replies_in(runs: Sequence[Trajectory]) -> list[int]:
+    return _outline([turn.as_message() for run in runs for turn in run.turns])
 
 
 class UnknownResponse(ValueError):

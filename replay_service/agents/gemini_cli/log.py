@@ -9,14 +9,21 @@ from replay_service.agents.common.lost_lines import OTHER, UNKNOWN, LogLine, Mea
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, moment_of, timing_of
 from replay_service.dialects import gemini
-from replay_service.dialects.base import count_in, objects
+from replay_service.dialects.base import objects
 from replay_service.files.records import LogFile
-from replay_service.trajectory import Message, Trajectory, Turn, Usage
+from replay_service.trajectory import Message, Trajectory, Turn
 
 NAME = "gemini-cli"
 _RESULT_CAPTION = re.compile(r"(?:\[Function Response: [^\]]*\]\s*)+")  # older releases log this as a user's words
 _TIME_IN_ID = re.compile(r"[-_](\d{13})[-_]")  # of a call that the model gave no id: when it came, in milliseconds
 _NOTICES = ("info", "error", "warning")  # shown to the user only
+_COUNTS = {
+    "input": "promptTokenCount",
+    "output": "candidatesTokenCount",
+    "cached": "cachedContentTokenCount",
+    "thoughts": "thoughtsTokenCount",
+    "total": "totalTokenCount",
+}
 _AFTER_DAMAGE = "after damage"  # our mark on a rewind that follows lost lines
 
 
@@ -148,17 +155,10 @@ def _reply(message: dict[str, Any], started: float | None, ended: float | None) 
         parts = [*({"thought": True, "text": _thought(thought)} for thought in objects(message, "thoughts")), *parts]
     if not any("functionCall" in part for part in parts):
         parts += [{"functionCall": call} for call in objects(message, "toolCalls")]
-    tokens = message.get("tokens")
-    thinking = count_in(tokens, "thoughts")
-    usage = Usage(
-        prompt_tokens=count_in(tokens, "input"),
-        completion_tokens=count_in(tokens, "output") + thinking,
-        cached_tokens=count_in(tokens, "cached"),
-        reasoning_tokens=thinking,
-    )
+    counts = {field: dig(message, "tokens", name) for name, field in _COUNTS.items()}
     return Turn(
         gemini.read_parts(parts),
-        usage=usage if tokens else None,
+        usage=gemini.read_usage(counts) if message.get("tokens") else None,
         rebuilt=bool(message.get("toolCalls") or message.get("thoughts")),
         timing=timing_of(started, ended=ended),
     )

@@ -23,7 +23,7 @@ from replay_service.agents.harbor.steps import (
     results_of,
 )
 from replay_service.dialects.base import objects, text_of
-from replay_service.files.records import LogError, LogFile
+from replay_service.files.records import LogError, LogFile, quietly
 from replay_service.trajectory import Message, Reasoning, Text, Trajectory, Turn
 
 _SCHEMA = "ATIF-v"
@@ -192,7 +192,7 @@ def _read(file: LogFile) -> Iterator[Trajectory]:
 
 def _referring_session(file: LogFile) -> str | None:
     """A sub-agent's file need not name its parent, but the `trajectory.json` beside it names the file."""
-    main = LogFile(file.path.with_name("trajectory.json"), lambda warning: None)
+    main = quietly(file.path.with_name("trajectory.json"))
     if main.path == file.path or not file.path.name.startswith("trajectory.") or not main.path.is_file():
         return None
     try:

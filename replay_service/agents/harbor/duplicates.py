@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from replay_service.agents.common.reader import Reader
+from replay_service.agents.common.requestlog import later_dump
 from replay_service.agents.harbor import episodes, summaries
 from replay_service.agents.profile import LoggedTrial, Neighbours
 from replay_service.trajectory import Trajectory
@@ -19,7 +20,7 @@ def better_log(path: Path, reader: Reader, trial: LoggedTrial | None, neighbours
         logs = neighbours.grouped(_agent_folder).get(_agent_folder(path), [])
         converted = neighbours.runs_in(path)[:1]
         return next((log for log in logs if converted and _is_original(log, converted[0], trial, neighbours)), None)
-    return None if _is_on_top(path, trial) else neighbours.log_in(trial.logs)
+    return None if _is_on_top(path, trial) else neighbours.log_in(trial.logs) or later_dump(path, neighbours)
 
 
 def _is_original(log: Path, converted: Trajectory, trial: LoggedTrial, neighbours: Neighbours) -> bool:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from replay_service.agents.common.reader import Reader
+from replay_service.agents.common.requestlog import later_dump
 from replay_service.agents.openhands import events, folder, summaries, tools
 from replay_service.agents.profile import ENDING_CHARACTERS, EXIT_CODE, LoggedTrial, Neighbours, Profile, ToolStatus
 from replay_service.trajectory import Message
@@ -20,7 +21,8 @@ def _whole_run(path: Path, reader: Reader, trial: LoggedTrial | None, neighbours
     if reader is folder.READER:
         return folder.main_file(path, neighbours)
     dumps = [parent for parent in path.parents if parent.name == "llm_completions"] if reader.single_requests else []
-    return next((log for dump in dumps if (log := dump.with_name("output.jsonl")) in neighbours), None)
+    whole = next((log for dump in dumps if (log := dump.with_name("output.jsonl")) in neighbours), None)
+    return whole or (later_dump(path, neighbours) if dumps else None)
 
 
 PROFILE = Profile(

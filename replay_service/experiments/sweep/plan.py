@@ -23,6 +23,8 @@ def plan(sweep: Sweep, recordings: Recordings, results: Sequence[TrialResult]) -
     for instance, attempts in islice(recordings.attempts.items(), sweep.n_tasks):
         if sweep.job and instance.splitlines() != [instance]:
             raise UserError(f"the id {instance!r} does not fit on one line of a task list: use --exclude-task")
+        if sweep.job and not sweep.harness and any(entry.shares_id for entry in attempts.values()):
+            raise UserError(f"{instance} shares its id with another task, and a job has only ids: sweep one data set")
         for entry in islice(cycle(attempts.values()), sweep.attempts or len(attempts)):
             trajectory = recordings.trajectory(instance, entry.attempt)
             result = by_session.get(trajectory.session or "") or recorded_result(trajectory.source)
