@@ -82,11 +82,13 @@ class Director:
         if is_first := not call.turn and not recording.is_sub_agent:
             calls.append((None, list(map(encoded, recording.profile.playing.start_up))))
         for use, number in uses_of(reply, list(answers.values()), recording.profile):
-            if (actions := recording.profile.playing.actions_of(use)) is None:
+            actions = recording.profile.playing.actions_of(use)
+            actions = actions and [self._completed(action, recording, query) for action in actions]
+            if actions is None or any(isinstance(action, Delegate) and not action.recordings for action in actions):
                 unplayed.append(use.name)
             elif actions:
                 place = None if number is None else places[number] - self._origin(recording)
-                calls.append((place, [encoded(self._completed(action, recording, query)) for action in actions]))
+                calls.append((place, list(map(encoded, actions))))
         play = {
             "recording": recording.id,
             "next": following and following.index,
@@ -140,10 +142,12 @@ class Director:
             return with_fields(action, keeps="nothing")  # it starts each command where its parent is
         if not isinstance(action, Delegate):
             return action
-        given = []
+        given, prompt = [], action.prompt.strip()
+        in_json = jsontext.dumps(prompt).decode()[1:-1]  # in a kind of message that we keep as it came
         for run in (run for run in self._runs_of(query) if run.is_sub_agent):
             history = self._catalog.history(self._catalog.first_call(run)).history
-            if any(action.prompt.strip() in message.text for message in history.messages(history.tail())):
+            messages = history.messages(history.tail())
+            if any(prompt in m.text or any(in_json in each.content for each in m.attachments) for m in messages):
                 given.append(run.id)
         return with_fields(action, recordings=given)
 

@@ -7,13 +7,14 @@ import sys
 
 import pytest
 from bubblewrap import files_of, needs_bubblewrap, play, sandbox_of
+from msgspec.structs import replace
 from support import SHARED, catalog_of, needs_captures, result, serving, store, trajectory, turn, user
 
 from replay_service.agents import ANY_AGENT, profile_named
 from replay_service.catalog.load import LoadReport, load
 from replay_service.errors import UserError
 from replay_service.matching.playing import playability
-from replay_service.trajectory import ToolCall, Turn
+from replay_service.trajectory import Attachment, Message, ToolCall, Turn
 
 pytestmark = needs_bubblewrap
 
@@ -40,6 +41,7 @@ RUNS = [
         "parent",
         call("Bash", "", command="echo 1 >>f"),
         call("Agent", "Done.", prompt="Do child."),
+        call("Task", "Done.", prompt="Its log is lost."),
         call("Bash", "The user doesn't want to proceed", True, command="rm f"),
         call("NotebookEdit", "Edited.", notebook_path="n"),
         call("Bash", "", command="echo 3 >>f"),
@@ -113,6 +115,16 @@ def test_a_command_in_an_unknown_form_is_counted_and_a_quoted_one_is_not_run():
     assert playability(trajectory(user("How?"), quoting, user("Thanks."), turn("Yes.")), profile_named("pi")) == (0, [])
 
 
+def test_a_sub_agent_is_found_by_a_message_that_is_kept_as_it_came(tmp_path):
+    sealed = Message("user", "", attachments=(Attachment("agent_message", json.dumps({"sealed": "Do\nit."})),))
+    steps = call("spawn_agent", "{}", message="Do\nit."), call("exec_command", "", cmd="echo 2 >>f")
+    helping = trajectory(sealed, *call("exec_command", "", cmd="echo 1 >>f"), turn("Done."), agent="codex")
+    runs = run_of("a", *steps, agent="codex", session="p"), replace(helping, session="c", parent_session="p")
+    with serving(store(tmp_path / "runs.jsonl", *runs)) as service:
+        assert played(service, "a", tmp_path) == [False, False]
+    assert (tmp_path / "f").read_text() == "1\n2\n"
+
+
 def test_the_player_needs_the_key_and_a_task(service, tmp_path):
     for name, key, error in ("read", "wrong", "401"), ("absent", "the-key", "no recorded attempt"):
         with pytest.raises(UserError, match=error):
@@ -135,8 +147,8 @@ def test_a_sweep_plays_a_sub_agent_in_its_place_and_names_what_it_cannot_play(lo
     )
     assert files_of(repo) == {"f": b"1\n2\n3\n"}
     assert "exit 7" in done.stdout
-    assert "could not be played: NotebookEdit (1)" in done.stdout + done.stderr
-    assert playability(RUNS[1], catalog_of(RUNS[1:2]).recordings()[0].profile) == (4, ["NotebookEdit"])
+    assert "could not be played: Task (1), NotebookEdit (1)" in done.stdout + done.stderr
+    assert playability(RUNS[1], catalog_of(RUNS[1:2]).recordings()[0].profile) == (5, ["NotebookEdit"])
 
 
 @needs_captures

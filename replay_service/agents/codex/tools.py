@@ -76,7 +76,7 @@ PLAYING = Playing(
         "write_stdin": _write_stdin,
         "exec": _script,
         "apply_patch": lambda use: [Patch(use.text("input"))],
-        "spawn_agent": playing.delegate,
+        "spawn_agent": lambda use: playing.delegate(use) if use.result[:1] in ("{", "") else [],  # else it failed
         **playing.without_effect("update_plan", "view_image", "wait_agent", "close_agent", "request_user_input"),
         **playing.without_effect("wait", "list_agents"),
     },
