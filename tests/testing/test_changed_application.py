@@ -183,7 +183,10 @@ def test_errors_replay_in_order_also_where_new_calls_are_recorded(run, model):
 
 def test_a_file_by_hand_can_hold_an_error(run, tmp_path, monkeypatch):
     monkeypatch.setenv("REPLAY_RECORD", "all")  # as when the whole suite is recorded again
-    said = [{"role": "assistant", "error": {"status": 503, "retry_after": 2}}, {"role": "assistant", "content": "Back"}]
+    said = [
+        {"role": "assistant", "error": {"status": "503", "retry_after": 2}},
+        {"role": "assistant", "content": "Back"},
+    ]
     (tmp_path / "calls.json").write_text(json.dumps({"messages": [{"role": "user", "content": "Go"}, *said]}))
     assert run("Go", "Go") == [503, "Back"]
     with (

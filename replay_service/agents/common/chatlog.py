@@ -48,14 +48,15 @@ def turn_of(message: Mapping[str, Any], finish_reason: str | None = None, usage:
 
 def _error_in(message: Mapping[str, Any]) -> Turn | None:
     """A provider's error in place of a reply, as a fixture has it: `"error": {"status": 429}`."""
-    status = dig(message, "error", "status")
-    if type(status) is not int or not 400 <= status <= 599 or any(map(message.get, _USUAL_FIELDS - {"role"})):
+    found = re.fullmatch(r"([45]\d\d)(\.0)?", str(dig(message, "error", "status")))  # also typed as "429"
+    if not found or any(map(message.get, _USUAL_FIELDS - {"role"})):
         return None
+    status = int(found[1])
     code, text = (str(message["error"].get(name) or f"error_{status}") for name in ("code", "message"))
     body = jsontext.loads(chat.DIALECT.error(status, code, text))
     wire = Wire(api=chat.DIALECT.name, status=status, body=body)
-    if type(seconds := message["error"].get("retry_after")) in (int, float):
-        wire = replace(wire, headers={"retry-after": str(seconds)})
+    if re.fullmatch(r"[0-9.]+", seconds := str(message["error"].get("retry_after"))):
+        wire = replace(wire, headers={"retry-after": seconds})
     return Turn((), wire=wire, unread=True)
 
 
