@@ -96,6 +96,8 @@ def _items(listed: Any) -> list[Item]:
     for item in items:
         if item.get("role") not in (None, *_ROLES):
             raise ValueError(f"the role {item['role']!r:.40} is none of {', '.join(_ROLES)}")
+        if item.get("role") and item.get("type") not in (None, "message"):
+            raise ValueError(f"an item with a role has the type {item['type']!r:.40}, and not 'message'")
     return [{field: value for field, value in item.items() if value is not None} for item in items]
 
 

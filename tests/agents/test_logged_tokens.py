@@ -44,6 +44,12 @@ def test_token_ids_and_logprobs_are_served_where_vllm_puts_them(tmp_path, log):
     assert whole["choices"][0]["message"] == assistant(ANSWER)
 
 
+def test_token_ids_that_were_saved_as_text_are_numbers(run_of):
+    metrics = {"completion_token_ids": ["7", 8.0], "logprobs": ["-0.5", -0.25]}
+    (turn,) = run_of(atif([atif_step(ANSWER, metrics=metrics)])).turns
+    assert json.dumps(turn.native["chat"]) == json.dumps({"token_ids": IDS, "logprobs": LOGPROBS})
+
+
 @pytest.mark.parametrize(
     ("written", "reasoning", "total", "expected"),
     [(9, 4, 41, (9, 4)), (9, 4, 45, (13, 4)), (9, 94, 0, (103, 94)), (9, 0, 135, (103, 94)), (9, 4, 0, (9, 4))],

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from replay_service.agents.codex.lines import is_result, item_of, lines_that_count
+from replay_service.agents.common.chatlog import once_each
 from replay_service.agents.common.lost_lines import LogLine, lines_of
 from replay_service.agents.common.reader import Reader
 from replay_service.agents.common.values import dig, moment_of, timing_of
@@ -58,7 +59,7 @@ def _has_client_work(parts: Sequence[Part]) -> bool:
 
 class _Rollout:
     def __init__(self, meta: dict[str, Any], file: LogFile) -> None:
-        self.meta, self._file = meta, file
+        self.meta = meta
         self._model: str | None = None
         self._transcript = Transcript()
         instructions = _ABOUT_PLANS.split(dig(meta, "base_instructions", "text") or "")
@@ -72,7 +73,7 @@ class _Rollout:
         self._is_mid_task = False  # nothing has come since the newest reply that would make Codex ask again
         self._tools: tuple[Tool, ...] = ()  # only some models get them as items, which the rollout keeps
         self._stored_tools: tuple[Tool, ...] = ()
-        self._unknown_kinds: set[str] = set()
+        self._warn = once_each(file)
         self._has_usage_records = False
         self._exit_codes: dict[str, int | None] = {}
 
@@ -101,9 +102,8 @@ class _Rollout:
             self._flush()
             self._tools += _tools_in([item])
         kind = item.get("type") or "message"
-        if kind not in _INPUT_KINDS and not kind.endswith("_output") and kind not in self._unknown_kinds:
-            self._unknown_kinds.add(kind)
-            self._file.warn(f"items of the unknown type {kind!r:.60} are taken for input, and are in no reply")
+        if kind not in _INPUT_KINDS and not is_result(item):
+            self._warn(f"items of the unknown type {kind!r:.60} are taken for input, and are in no reply")
         for message in responses.read_items([item]):
             self._inputs.append(replace(message, exit_code=self._exit_codes.pop(message.call_id or "", None)))
 

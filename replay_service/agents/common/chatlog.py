@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypedDict
 
+import msgspec
 from msgspec.structs import replace
 
 from replay_service import jsontext
@@ -19,6 +20,12 @@ from replay_service.trajectory import Message, Opaque, Tool, Trajectory, Turn, W
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _USUAL_FIELDS = {"role", "content", "tool_calls", "toolCalls", "function_call", "tool_call_id"}
 _MAY_HOLD_OUTPUT = re.compile(r"(?i)(?:call|invocation|use)s?$|^(?:parts|text|value)$")
+
+
+class _Sampled(TypedDict, total=False):
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float | None] | dict[str, Any]
 
 
 def turn_of(message: Mapping[str, Any], finish_reason: str | None = None, usage: Any = None) -> Turn:
@@ -75,6 +82,7 @@ def with_tokens(turn: Turn, prompt_ids: Any, ids: Any, logprobs: Any) -> Turn:
     logged = {"prompt_token_ids": prompt_ids, "token_ids": ids, "logprobs": logprobs}
     if not (fields := {name: value for name, value in logged.items() if value and isinstance(value, list | dict)}):
         return turn
+    fields = dict(msgspec.convert(fields, _Sampled, strict=False))
     return replace(turn, native={**(turn.native or {}), chat.NAME: native_of(turn, chat.NAME) | fields})
 
 

@@ -15,6 +15,7 @@ from replay_service.files.records import LogFile
 from replay_service.trajectory import Message, Text, Trajectory, Turn
 
 _NOT_FROM_THE_MODEL = ("change_agent_state", "condensation_request", "null", "recall", "finish")
+_PLAIN_ACTIONS = ("initialize", "system", "message", "condensation", *_NOT_FROM_THE_MODEL)
 _ID_OF_PARSED_CALL = re.compile(r"toolu_\d{1,4}")  # what OpenHands names a call that it found in text
 
 
@@ -97,7 +98,7 @@ def _trajectory(row: dict[str, Any], warn: Callable[[str], None]) -> Trajectory:
 
 
 def _run_of(events: list[dict[str, Any]], row: dict[str, Any], warn: Callable[[str], None]) -> Trajectory:
-    run, events = _EventHistory(row.get("metrics"), warn), list(_with_sources(events))
+    run, events = _EventHistory(row.get("metrics"), warn), list(_with_sources(events, warn))
     # The event store keeps single events and pages of them in files of their own. Without a task they are no run.
     if any(event.get("action") == "message" and event.get("source") == "user" for event in events):
         for event in events:
@@ -110,12 +111,14 @@ def _run_of(events: list[dict[str, Any]], row: dict[str, Any], warn: Callable[[s
     )
 
 
-def _with_sources(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _with_sources(events: list[dict[str, Any]], warn: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     """An export may leave `source` out of the user's actions, or out of all."""
     names_agent = any(event.get("action") and event.get("source") == "agent" for event in events)
     is_agents_turn = False
     for event in events:
         if (action := event.get("action")) and not event.get("source"):
+            if not (names_agent or action in _PLAIN_ACTIONS or event.get("tool_call_metadata")):
+                warn(f"an action {action!r:.40} has no `source` and no model's reply, and is not served")
             waits = dig(event, "args", "wait_for_response") if action == "message" else None
             is_agents = is_agents_turn and not names_agent if waits is None else waits
             event = {**event, "source": "agent" if is_agents else "user"}
