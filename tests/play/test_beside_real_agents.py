@@ -111,7 +111,7 @@ def of_codex_in_code(last):
     yield "exec", f"text(await tools.write_stdin({{session_id: {session}, chars: 'typed\\n', yield_time_ms: 5000}}))"
     for _, arguments in commands("", "cmd"):
         yield "exec", f"const r = await tools.exec_command({json.dumps(arguments)});\ntext(r);"
-    yield "exec", "const r = await tools.exec_command({cmd: `cat a.txt absent`});\ntext(r.output);"
+    yield "exec", "const r = await tools.exec_command({cmd: `cat a.txt; false`});\ntext(r.output);"
     both = "tools.exec_command({cmd: 'touch x; echo 1'}), tools.exec_command({cmd: 'touch y; exit 2'})"
     yield "exec", f"const results = await Promise.all([{both}]);\nfor (const r of results) text(r);"
 
