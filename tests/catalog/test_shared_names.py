@@ -7,6 +7,10 @@ from support import serving
 from replay_service.catalog.keys import hash_key
 from replay_service.catalog.readiness import summaries
 from replay_service.catalog.store import Catalog
+from replay_service.errors import UserError
+from replay_service.experiments.recordings import Recordings
+from replay_service.experiments.sweep.plan import plan
+from replay_service.experiments.sweep_folder import Sweep
 from replay_service.settings import Settings
 from replay_service.trajectory import Message
 
@@ -73,3 +77,11 @@ def test_a_hash_pins_the_task_that_it_names(tmp_path):
             [Message("user", "birds")], f"/instances/{hash_key('birds')}/attempts/0/v1/chat/completions"
         )
     assert reply.json()["choices"][0]["message"]["content"] == "Re: birds"
+
+
+def test_a_job_refuses_tasks_that_it_could_not_tell_apart(tmp_path):
+    write(tmp_path / "a.jsonl", [ROWS["verifiers v0"](task) for task in ("birds", "sums")])
+    settings = Settings(paths=(tmp_path,))
+    sweep = Sweep(id="s", settings=settings, levels=[1], command=["true"], directory=".", job=True)
+    with Catalog.of(settings) as catalog, pytest.raises(UserError, match="shares its id with another task"):
+        plan(sweep, Recordings(catalog), [])

@@ -167,7 +167,7 @@ def test_the_examples_in_the_manual_load(tmp_path):
     manual = "".join((docs / page).read_text(encoding="utf-8") for page in ("formats.md", "file-format.md"))
     for number, example in enumerate(re.findall(r"```jsonl?\n(.*?)```", manual, re.DOTALL)):
         (tmp_path / str(number)).write_text(example, encoding="utf-8")
-    assert [run.turns[-1].text for run in read(tmp_path)[0]] == ["Only a README.", "Hello."]
+    assert [run.turns[-1].text for run in read(tmp_path)[0]] == ["Only a README.", "Hello.", "Hello."]
 
 
 def test_parquet_rows_are_records_without_the_nulls_that_pad_them(tmp_path, monkeypatch):
