@@ -14,6 +14,7 @@ from replay_service.memo import Memo
 from replay_service.settings import Settings
 
 _REMEMBERED_SESSIONS = 5000  # one that is forgotten here costs a look-up
+_HANG_UP_PASSES = 16
 _LEAST_HOLD_SECONDS, _MOST_HOLD_SECONDS = 0.01, 0.25
 
 
@@ -37,7 +38,7 @@ class Dealer:
         # An agent that hangs up and asks again at once may be here before its reply has been taken back.
         if deal := await self._try(query, equals, may_start_round=not self._hold):
             return deal
-        await asyncio.sleep(self._hold)
+        await asyncio.gather(asyncio.sleep(self._hold), _passes_of_the_loop())
         deal = await self._try(query, equals, may_start_round=True)
         assert deal
         return deal
@@ -85,6 +86,12 @@ class Dealer:
             except CountsUnreachable:
                 return  # its next call tries again
             self._noted.get(key, lambda: True)
+
+
+async def _passes_of_the_loop() -> None:
+    """Enough for this worker to act on a hang-up that came before the call, however long it is kept from its core."""
+    for _ in range(_HANG_UP_PASSES):
+        await asyncio.sleep(0)
 
 
 def _hold_for(settings: Settings) -> float:

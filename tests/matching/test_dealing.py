@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
+import pytest
 from proxied import call, seen, system
 from support import ManualClock, chat_body, history, store, task, text_of, trajectory, turn, user
 
+from replay_service.matching import dealing
 from replay_service.process.service import running_service
 
 ATTEMPTS = [task("a", tag=str(number)) for number in range(3)]
@@ -31,7 +33,9 @@ def test_runs_that_share_a_session_header_get_different_attempts(serve):
     assert [text_of(server.chat(FIRST, headers={"x-session-id": "example-0"}))[1] for _ in range(6)] == list("012012")
 
 
-def test_an_agent_that_hangs_up_and_asks_again_at_once_keeps_its_attempt(serve):
+@pytest.mark.usefixtures("transport")
+def test_an_agent_that_hangs_up_and_asks_again_at_once_keeps_its_attempt(serve, monkeypatch):
+    monkeypatch.setattr(dealing, "_LEAST_HOLD_SECONDS", 1e-9)  # as when the worker was kept from its core for all of it
     server = serve(*ATTEMPTS, inter_token_time=1000, clock=(clock := ManualClock()))
     for run in "abc":
         with ExitStack() as streams:
