@@ -18,6 +18,7 @@ from replay_service.errors import UserError
 from replay_service.experiments.calls import Trace
 from replay_service.files.documents import Document
 from replay_service.files.journal import JournalCall
+from replay_service.pacing.engine_file import EngineSpec
 from replay_service.process.environment import PRIVATE_OPTIONS
 from replay_service.secrets import Secrets
 from replay_service.settings import OPTIONS, Settings, options_of
@@ -82,6 +83,7 @@ class Sweep(_SweepHeader, kw_only=True):
     unsaved: dict[str, str] = field(default_factory=dict)
     recordings_sha256: str = ""  # of the recordings as they were read
     files_sha256: dict[str, str] = field(default_factory=dict)  # of each file, which no change to a reader alters
+    engine: EngineSpec | None = None  # what the file of --engine held
     trials: list[Planned] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
 

@@ -74,6 +74,10 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             raise UserError(f"{path}: {str(error).replace('`$.', '`')}") from None
 
+    def summary(self) -> str:
+        """All that decides its times."""
+        return ", ".join(f"{key} {value}" for key in _COMMENTS if key != "model_name" and (value := getattr(self, key)))
+
     def text(self, remarks: Iterable[str] = ()) -> str:
         """`remarks` are single lines, which head the file."""
         lines = [*(f"# {remark}" for remark in remarks), f'format = "{FORMAT}"', f"version = {VERSION}", ""]

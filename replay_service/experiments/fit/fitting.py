@@ -65,7 +65,7 @@ def fit_engine(
     A server that queues is short of either its pool or its sequences, so each is tried, and so is neither.
     """
     requests = [request for run in runs for request in run.requests]
-    sizes = _typical_times(requests)
+    sizes, longest = _typical_times(requests), max(request.work.prompt for request in requests)
     most_running = max(_peak(run, lambda work: 1) for run in runs)
     most_held = max(_peak(run, lambda work: work.prompt + work.output // 2) for run in runs)
     limits = {"pool_tokens": max(_UNKNOWN_POOL_TOKENS, 4 * most_held), "max_sequences": max(256, 2 * most_running)}
@@ -74,7 +74,9 @@ def fit_engine(
     )
 
     def stage(name: str, start: EngineSpec, **more: float) -> EngineSpec:
-        return _optimised(start, sizes | more, runs, partial(progress, name))
+        found = _optimised(start, sizes | more, runs, partial(progress, name))
+        # A pool that is smaller than a prompt would refuse it, and the real server did not.
+        return found if "pool_tokens" in known else replace(found, pool_tokens=max(found.pool_tokens, longest))
 
     error = partial(error_of, runs=runs)
     limited = []

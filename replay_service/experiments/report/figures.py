@@ -217,8 +217,8 @@ def pace_of(sweep: Sweep) -> str:
     pace = "at once, with none of the model's time"
     if settings.time_to_first_token or settings.inter_token_time:
         pace = f"{settings.time_to_first_token:g} ms to the first token, {settings.inter_token_time:g} ms to each next"
-    if settings.engine:
-        pace = f"by the engine in {settings.engine.name}"
+    if sweep.engine:
+        pace = f"by an engine ({sweep.engine.summary()})"
     if settings.timing == "recorded":
         without = sum(not trial.has_times for trial in sweep.trials)
         if without == len(sweep.trials):

@@ -28,6 +28,7 @@ from replay_service.experiments.sweep.trials import run_trials
 from replay_service.experiments.sweep.unsaved import as_saved
 from replay_service.experiments.sweep_folder import LOCKS, NO_MODEL_CALL, Planned, Slot, Sweep, SweepFolder, Trial
 from replay_service.files.documents import make_fresh_folder
+from replay_service.pacing.engine_file import EngineSpec
 from replay_service.process.environment import withheld
 from replay_service.process.guarded import Launcher
 from replay_service.secrets import Secrets
@@ -60,6 +61,7 @@ def start(sweep: Sweep, folder: SweepFolder, progress: Progress) -> SweepResult:
     """Adds the recordings' digests and the trials to `sweep`, and runs it."""
     loaded = LoadReport()
     _check_output(folder, sweep)
+    sweep.engine = EngineSpec.read(sweep.settings.engine) if sweep.settings.engine else None
     with Catalog.of(sweep.settings, loaded) as catalog, _disk_errors(folder):
         recordings = Recordings(catalog)
         results = recorded_results(sweep.settings.paths)
@@ -93,6 +95,8 @@ def resume(folder: SweepFolder, progress: Progress, restore: Callable[[Sweep], S
         sweep = restore(saved)
         if not Path(sweep.directory).is_dir():
             raise UserError(f"the sweep's commands ran in {sweep.directory}, which is gone")
+        if (engine := sweep.settings.engine) and EngineSpec.read(engine) != sweep.engine:
+            raise UserError(f"{engine} has changed since the sweep began: restore it, or start a new sweep")
         with Catalog.of(sweep.settings, LoadReport()) as catalog:
             recordings = Recordings(catalog)
             if not are_those_of(sweep, folder, recordings, progress.warn):
