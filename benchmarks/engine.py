@@ -8,6 +8,8 @@ import asyncio
 import math
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -49,6 +51,10 @@ async def served(run: MeasuredRun, engine: Path, speed: float) -> list[Measured]
                 return await asyncio.gather(*map(timed, run.requests, turns, range(len(turns))))
 
 
+def _played(engine: Path, speed: float, run: MeasuredRun) -> list[Measured]:
+    return asyncio.run(served(run, engine, speed))
+
+
 def plot(results: dict[str, tuple[Spreads, Spreads]]) -> str:
     """A dot for each decile, and a large one for the median."""
     shapes = []
@@ -87,9 +93,10 @@ def main() -> None:
     parser.add_argument("--speed", type=float, default=1)
     parser.add_argument("--plot", type=Path, help="draws up to four runs")
     options, results = parser.parse_args(), {}
-    for path in options.runs:
-        (run,) = read_runs(path, print)
-        played = asyncio.run(served(run, options.engine, options.speed))
+    runs = [read_runs(path, print)[0] for path in options.runs]
+    with ProcessPoolExecutor(len(runs)) as processes:  # each with a service of its own, which is mostly idle
+        plays = list(processes.map(partial(_played, options.engine, options.speed), runs))
+    for path, run, played in zip(options.runs, runs, plays, strict=True):
         results[path.stem] = Spreads.of(run.requests), Spreads.of(played)
         for (title, _), real, ours in zip(_PANELS, *results[path.stem], strict=True):
             error, tail = median(ours) / median(real) - 1, len(real) * 9 // 10

@@ -1,15 +1,22 @@
 """Runs an engine on the scheduler's clock. A reply's parts come due as the engine generates their tokens."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import count
 
 from replay_service.dialects.base import Split
-from replay_service.pacing.engine import Engine, EngineStep, Generation
+from replay_service.identity import History
+from replay_service.pacing.engine import Engine, EngineStep, Generation, Work
 from replay_service.pacing.engine_file import EngineSpec
 from replay_service.pacing.engine_metrics import EngineMetrics
 from replay_service.pacing.scheduler import Playback, Scheduler
 from replay_service.pacing.script import Script
 from replay_service.pacing.work import WorkCounter
+from replay_service.trajectory import Tool, Turn
+
+_STEPS_IN_ONE_PASS = 32  # of the event loop
 
 
 class _PlayedGeneration(Generation):
@@ -31,14 +38,22 @@ class _PlayedGeneration(Generation):
 
 class LiveEngine:
     def __init__(self, spec: EngineSpec, speed: float, split: Split) -> None:
-        self.spec, self.counter = spec, WorkCounter(split)
+        self.spec, self._counter = spec, WorkCounter(split)
+        self._counting = ThreadPoolExecutor(1, "count")  # with more, each would count the same system prompt
         self._engine = Engine(spec, speed)
         self.metrics = EngineMetrics(self._engine)
         self._stepping_on: Scheduler | None = None
 
+    async def work(self, history: History, tools: Sequence[Tool], turn: Turn, is_large: bool) -> Work:
+        """What takes long is done in a thread, so that other replies' tokens go out meanwhile."""
+        if turn.usage and turn.usage.prompt_tokens and not is_large:
+            return self._counter.prompt(history, tools, turn)
+        thread = None if is_large else self._counting
+        return await asyncio.get_running_loop().run_in_executor(thread, self._counter.prompt, history, tools, turn)
+
     def reset_prefix_cache(self) -> None:
         self._engine.pool.clear_cache()
-        self.counter.forget_prefixes()
+        self._counter.forget_prefixes()
 
     @contextmanager
     def generating(self, script: Script, playback: Playback, scheduler: Scheduler) -> Iterator[None]:
@@ -48,7 +63,7 @@ class LiveEngine:
         generation = _PlayedGeneration(script, playback)
         self._engine.add(generation)
         if self._stepping_on is not scheduler:
-            self._begin_step(scheduler)
+            self._run(scheduler)
         try:
             yield
         finally:
@@ -56,16 +71,29 @@ class LiveEngine:
                 self._engine.abort(generation)
                 self.metrics.note_end(generation, "abort", scheduler.now())
 
-    def _begin_step(self, scheduler: Scheduler) -> None:
-        """It starts when the step before was to end, so our own lateness does not add up."""
-        self._stepping_on = None if self._engine.is_idle else scheduler
-        if self._stepping_on:
-            step = self._engine.schedule(quiet_until=scheduler.now())
-            scheduler.call_at(step.end, lambda: self._end_step(step, scheduler))
+    def _run(self, scheduler: Scheduler) -> None:
+        """A step starts when the one before was to end, so our own lateness does not add up.
 
-    def _end_step(self, step: EngineStep, scheduler: Scheduler) -> None:
-        if scheduler is not self._stepping_on:
-            return
+        Steps that are already over are taken before any write, so that each late client gets its tokens in one.
+        """
+        self._stepping_on, now = scheduler, scheduler.now()
+        for taken in count():
+            if self._engine.is_idle:
+                self._stepping_on = None
+                return
+            step = self._engine.schedule(quiet_until=now)
+            if step.end > now or taken == _STEPS_IN_ONE_PASS:
+                break
+            self._complete(step, scheduler)
+
+        def go_on() -> None:
+            if scheduler is self._stepping_on:
+                self._complete(step, scheduler)
+                self._run(scheduler)
+
+        scheduler.call_at(step.end, go_on)
+
+    def _complete(self, step: EngineStep, scheduler: Scheduler) -> None:
         metrics, gap = self.metrics, (step.end - step.start) / step.repeats
         first_end = step.end - gap * (step.repeats - 1)  # lateness counts from there
         served = self._engine.complete(step)
@@ -90,4 +118,3 @@ class LiveEngine:
             if playback.step == ready < len(due):  # it had run out of parts
                 scheduler.play(playback)
         metrics.inter_token.observe(gap, gaps)
-        self._begin_step(scheduler)

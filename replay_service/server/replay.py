@@ -175,9 +175,7 @@ class Replayer:
             return None
         if request.continues:
             history = with_earlier_history(Query(request, observed.pin, {}, catalog.keys), catalog).history
-        if turn.usage and turn.usage.prompt_tokens and len(observed.body) <= _LARGE_BODY_BYTES:
-            return engine.counter.prompt(history, request.tools, turn)
-        return await asyncio.to_thread(engine.counter.prompt, history, request.tools, turn)
+        return await engine.work(history, request.tools, turn, is_large=len(observed.body) > _LARGE_BODY_BYTES)
 
     def _decide(
         self,

@@ -17,14 +17,13 @@ from replay_service.dialects.base import (
 )
 from replay_service.memo import Memo
 from replay_service.pacing.live_engine import LiveEngine
-from replay_service.pacing.pieces import pretrained
+from replay_service.pacing.pieces import CHARACTERS_PER_TOKEN, pretrained
 from replay_service.pacing.work import parts_of
 from replay_service.settings import Settings
 
 _RENDERED = {"/chat/completions/render": chat.DIALECT, "/responses/render": responses.DIALECT}
 _TOKENS = ("/tokenize", "/detokenize")
 _CONTROLS = ("/sleep", "/wake_up", "/is_sleeping", "/update_weights", "/reset_prefix_cache")
-_CHARACTERS_PER_TOKEN = 4
 _REMEMBERED_PARTS = 100_000
 
 
@@ -67,7 +66,7 @@ class VllmRoutes:
         """
         request = dialect.parse(body, CallUrl())
         digests, texts = parts_of(request.history, request.tools)
-        lengths = self._lengths.get_all(digests, texts, lambda text: 1 + len(text()) // _CHARACTERS_PER_TOKEN)
+        lengths = self._lengths.get_all(digests, texts, lambda text: 1 + len(text()) // CHARACTERS_PER_TOKEN)
         ids = b"".join([b",%d" % (each % 2**31) * length for each, length in zip(digests, lengths, strict=True)])
         return b'{"token_ids":[%b],"stand_ins":true}' % ids[1:]
 

@@ -1,5 +1,7 @@
 """`serve --engine`, on a clock that the test moves."""
 
+import re
+
 import anthropic
 import openai
 import pytest
@@ -78,6 +80,15 @@ def test_a_client_that_hangs_up_frees_its_place(serve, engine, stream):
             clock.move_to(2)
             assert words(arrived(server, patient)) == "one"
     assert server.metric("vllm:request_success_total", finished_reason="abort") >= 2
+
+
+def test_a_service_that_is_behind_catches_up_in_one_write(serve, engine):
+    server = serve(*FOUR, engine=engine(step_ms=1000), clock=(clock := ManualClock()))
+    with raw_request(server, chat_body(A, stream=True)) as connection:
+        await_load(server, 1, 0)
+        clock.move_to(3)
+        (chunk,) = re.findall(rb"\r\n[0-9a-f]+\r\n([^\r]+)", arrived(server, connection))
+        assert words(chunk) == "one two three"
 
 
 def test_reasoning_that_the_log_lacks_comes_before_the_first_token(serve, engine):
