@@ -50,7 +50,7 @@ class Engine:
         self.running: list[Generation] = []  # the oldest first
         self.preemptions = 0
         self._seconds_per_ms = 0.001 / speed
-        self._arrival_delay = spec.arrival_ms * self._seconds_per_ms
+        self.arrival_delay = spec.arrival_ms * self._seconds_per_ms
         self._now = float("-inf")
 
     @property
@@ -70,7 +70,7 @@ class Engine:
         """Begin the next step. It may stand for several, up to `quiet_until`, before which nothing will be added."""
         spec, running, waiting = self.spec, self.running, self.waiting
         if not running:
-            self._now = max(self._now, waiting[0].arrived + self._arrival_delay)
+            self._now = max(self._now, waiting[0].arrived + self.arrival_delay)
         while self.pool.free < len(running) > 1:  # a request that runs alone may outgrow the pool
             self._preempt(running[-1])
 
@@ -112,7 +112,7 @@ class Engine:
         if not self.waiting or len(self.running) >= self.spec.max_sequences:
             return False
         first = self.waiting[0]
-        if first.arrived + self._arrival_delay > self._now:
+        if first.arrived + self.arrival_delay > self._now:
             return False
         needed = self.pool.needed_for(first.work.blocks) + first.generated
         return not self.running or needed + len(self.running) < self.pool.free
@@ -143,7 +143,7 @@ class Engine:
     def _repeated(self, ms: float, quiet_until: float) -> tuple[int, float]:
         """How many decode steps can be taken as one because nothing else happens, and the time of them all."""
         running, waiting = self.running, self.waiting
-        if waiting and (joins := waiting[0].arrived + self._arrival_delay) > self._now:
+        if waiting and (joins := waiting[0].arrived + self.arrival_delay) > self._now:
             quiet_until = min(quiet_until, joins)
         quiet_ms = (quiet_until - self._now) / self._seconds_per_ms
         if quiet_ms < 2 * ms:

@@ -1,9 +1,10 @@
 """Runs an engine on the scheduler's clock. A reply's parts come due as the engine generates their tokens."""
 
 import asyncio
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 
 from replay_service.dialects.base import Split
@@ -13,9 +14,10 @@ from replay_service.pacing.engine_file import EngineSpec
 from replay_service.pacing.engine_metrics import EngineMetrics
 from replay_service.pacing.scheduler import Playback, Scheduler
 from replay_service.pacing.script import Script
-from replay_service.pacing.work import WorkCounter
+from replay_service.pacing.work import TooMuchText, WorkCounter
 from replay_service.trajectory import Tool, Turn
 
+_SHORT_TEXT = 32_000  # characters, which take about two milliseconds to count
 _STEPS_IN_ONE_PASS = 32  # of the event loop
 
 
@@ -43,11 +45,13 @@ class LiveEngine:
         self._engine = Engine(spec, speed)
         self.metrics = EngineMetrics(self._engine)
         self._stepping_on: Scheduler | None = None
+        self._step_began = -math.inf
 
     async def work(self, history: History, tools: Sequence[Tool], turn: Turn, is_large: bool) -> Work:
         """What takes long is done in a thread, so that other replies' tokens go out meanwhile."""
-        if turn.usage and turn.usage.prompt_tokens and not is_large:
-            return self._counter.prompt(history, tools, turn)
+        if not is_large:
+            with suppress(TooMuchText):
+                return self._counter.prompt(history, tools, turn, _SHORT_TEXT)
         thread = None if is_large else self._counting
         return await asyncio.get_running_loop().run_in_executor(thread, self._counter.prompt, history, tools, turn)
 
@@ -61,6 +65,8 @@ class LiveEngine:
         if self._stepping_on is not scheduler and not self._engine.is_idle:
             raise RuntimeError("an engine serves one event loop at a time")
         generation = _PlayedGeneration(script, playback)
+        # If it missed a step while we read and matched it, that is our lateness, and not the engine's queue.
+        playback.lag = max(0.0, self._step_began - generation.arrived - self._engine.arrival_delay)
         self._engine.add(generation)
         if self._stepping_on is not scheduler:
             self._run(scheduler)
@@ -82,6 +88,7 @@ class LiveEngine:
                 self._stepping_on = None
                 return
             step = self._engine.schedule(quiet_until=now)
+            self._step_began = step.start
             if step.end > now or taken == _STEPS_IN_ONE_PASS:
                 break
             self._complete(step, scheduler)

@@ -1,5 +1,7 @@
 """What a request and its recorded reply ask of an engine: the prompt's blocks, and how many tokens to generate."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -9,11 +11,18 @@ from replay_service.dialects.base import Split
 from replay_service.identity import History, digest, identity
 from replay_service.memo import Memo
 from replay_service.pacing.engine import Work
+from replay_service.pacing.pieces import split_builtin
 from replay_service.trajectory import Reasoning, Tool, Turn, Usage
 
 _REMEMBERED_BLOCKS = 200_000
+_SAMPLE_EVERY = 700  # characters. The sample is a seventh, and is cut at spaces where there are any
+_SAMPLED = re.compile(rf"(.{{1,90}}[^ ]{{0,20}}).{{0,{_SAMPLE_EVERY - 100}}}[^ ]{{0,20}}", re.DOTALL)
 _LEAST_CHARACTERS_PER_TOKEN = 3
 _MOST_PIECES_PER_TOKEN = 3  # beyond that the usage is wrong: some agents log it before the reply has ended
+
+
+class TooMuchText(Exception):
+    """More characters would have to be tokenized than the caller has time for."""
 
 
 class WorkCounter:
@@ -28,16 +37,18 @@ class WorkCounter:
         """Later prompts share nothing with earlier ones, even with those that are still running."""
         self._salt += 1
 
-    def prompt(self, history: History, tools: Sequence[Tool], turn: Turn) -> Work:
+    def prompt(self, history: History, tools: Sequence[Tool], turn: Turn, most_text: float = math.inf) -> Work:
         """Its size is that in the turn's usage, or else its tokens. `with_output` adds the rest."""
         digests, texts = parts_of(history, tools)
         chain = accumulate([*digests, identity(turn.as_message())], lambda *pair: hash(pair), initial=self._salt)
         _, *keys, reply_key = chain
-        ends = self._ends_of(keys, texts, turn.usage.prompt_tokens if turn.usage else 0)
+        ends = self._ends_of(keys, texts, turn.usage.prompt_tokens if turn.usage else 0, most_text)
         blocks = [(key, end - start) for key, (start, end) in zip(keys, pairwise([0, *ends]), strict=True)]
         return Work(blocks, ends[-1], reply_key)
 
-    def _ends_of(self, keys: Sequence[int], texts: Sequence[Callable[[], str]], recorded: int) -> list[int]:
+    def _ends_of(
+        self, keys: Sequence[int], texts: Sequence[Callable[[], str]], recorded: int, most_text: float
+    ) -> list[int]:
         """A block keeps the size that it first got, so a request finds exactly its predecessor's tokens cached."""
         ends: list[int] = []
         while len(ends) < len(keys) and (end := self._ends.find(keys[len(ends)])):
@@ -47,13 +58,22 @@ class WorkCounter:
         if recorded:  # the new blocks share its rest by their lengths. What their text cannot explain is the last's
             rate = min(max(recorded - start, 0) / (sum(map(len, new)) or 1), 1 / _LEAST_CHARACTERS_PER_TOKEN)
             sizes = [round(len(text) * rate) for text in new]
+        elif sum(map(len, new)) > most_text:
+            raise TooMuchText
         else:
-            sizes = [sum([tokens for _, tokens in self._split(text)]) for text in new]
+            sizes = list(map(self._tokens_in, new))
         ends += [start + size for size in accumulate(max(size, 1) for size in sizes)]
         if recorded:
             ends = [*(min(end, recorded) for end in ends[:-1]), recorded]
         self._ends.get_all(keys[known:], ends[known:], int)
         return ends
+
+    def _tokens_in(self, text: str) -> int:
+        """A real tokenizer gets only a sample of a long text. All of it would cost half as much as the reply does."""
+        sample = text
+        if self._split is not split_builtin and len(text) > 2 * _SAMPLE_EVERY:
+            sample = "".join(_SAMPLED.findall(text))
+        return round(sum([tokens for _, tokens in self._split(sample)]) * len(text) / (len(sample) or 1))
 
 
 def parts_of(history: History, tools: Sequence[Tool]) -> tuple[list[int], list[Callable[[], str]]]:

@@ -99,7 +99,7 @@ def test_it_reads_what_bench_writes(serve, tmp_path):
 
 
 def test_a_csv_file_reads_the_same_as_a_spreadsheet_saves_it(tmp_path):
-    saved = "\ufeffNote;Duration;First token;Output tokens;Prompt tokens;Start\r\n"
+    saved = "\ufeffMy run\r\nNote;Duration;First token;Output tokens;Prompt tokens;Start\r\n"
     saved += '"x";2;1;3.0;4;9\r\n;;;;;\r\ny;6;5;7;8;0\r\n'
     (path := tmp_path / "run.csv").write_bytes(saved.encode())
     (run,) = read_runs(path, print)

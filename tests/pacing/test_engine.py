@@ -1,17 +1,23 @@
 """The engine's scheduler and pool, what a request asks of it, and its file. No server runs here."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import BASH, result, turn, user
 
+from replay_service.dialects.rendering import Rendered
 from replay_service.errors import UserError
 from replay_service.identity import History
+from replay_service.pacing.cache import Rendering
 from replay_service.pacing.engine import Engine, Generation, Work
 from replay_service.pacing.engine_file import EngineSpec
+from replay_service.pacing.live_engine import LiveEngine
 from replay_service.pacing.pieces import split_builtin
+from replay_service.pacing.scheduler import Playback, Scheduler
+from replay_service.pacing.script import Script
 from replay_service.pacing.work import WorkCounter, with_output
 from replay_service.trajectory import Message, Reasoning, Text, Turn, Usage
 
@@ -104,6 +110,15 @@ def test_steps_taken_as_one_end_as_single_steps_do_and_the_pool_is_given_back(si
     assert ends(math.inf) == pytest.approx(ends(-math.inf))
 
 
+def test_a_request_that_we_hand_over_after_its_step_began_is_reported_as_late():
+    live, scheduler = LiveEngine(EngineSpec(pool_tokens=99, step_ms=1000), 1, split_builtin), Scheduler(Mock())
+    scheduler.now = lambda: 10.5
+    script = Script(Rendering.of(Rendered([(b"x", 1)])), [1], [0], request(50, a=1).work)
+    first, second = (Playback(script, arrival, print, print) for arrival in (10, 7))
+    with live.generating(script, first, scheduler), live.generating(script, second, scheduler):
+        assert (first.lag, second.lag) == (0, 3)
+
+
 def test_a_prompt_has_its_recorded_size_and_starts_with_the_blocks_of_the_one_before():
     counter, opening = WorkCounter(split_builtin), [Message("system", "s" * 4000), user("t" * 400)]
     reply = turn("go", "c", usage=Usage(1100, 10))
@@ -126,6 +141,14 @@ def test_what_the_text_cannot_explain_of_a_usage_is_not_shared():
 def test_without_usage_a_prompt_is_its_tokens():
     history = History.of([Message("system", "one two"), user("three four five")])
     assert WorkCounter(split_builtin).prompt(history, [], turn(usage=None)).prompt == 5
+
+
+def test_a_real_tokenizer_counts_a_long_text_from_a_sample_of_all_its_parts():
+    text, seen = "plain words " * 5000 + "1,2,3,4,5,6," * 5000, []
+    counter = WorkCounter(lambda sample: seen.append(sample) or split_builtin(sample))
+    counted = counter.prompt(History.of([user(text)]), [], turn(usage=None)).prompt
+    assert counted == pytest.approx(len(split_builtin(text)), rel=0.05)
+    assert sum(map(len, seen)) < len(text) / 5
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,13 @@ def test_a_turn_finds_the_one_before_cached_until_the_cache_is_reset(serve, engi
     assert server.metric("vllm:prefix_cache_queries_total") == 1000 + 3 * 1200
 
 
+@pytest.mark.parametrize("words", [10, 10_000])
+def test_a_prompt_with_no_usage_counts_as_its_tokens(serve, engine, words):
+    server = serve(trajectory(asked := user(" word" * words), turn("ok", usage=None)), engine=engine(pool_tokens=10**5))
+    assert text_of(server.chat([asked])) == "ok"
+    assert server.metric("vllm:prompt_tokens_total") == words
+
+
 def test_a_request_that_names_the_reply_before_finds_it_cached_too(serve, engine):
     server = serve(RUN, engine=engine())
     first = server.http.post("/v1/responses", json={"model": "m", "input": A[0].text}).json()

@@ -62,17 +62,18 @@ def _csv_requests(path: Path, text: str) -> list[Measured]:
     """Each request is sent at its time, whatever became of the others, and none shares a prefix."""
     rows = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=text.count), skipinitialspace=True)
     filled = (row for row in rows if any(cell.strip() for cell in row))
-    header = ["_".join(cell.lower().split()) for cell in next(filled, [])]
+    named = (["_".join(cell.lower().split()) for cell in row] for row in filled)
+    header = next((row for row in named if set(row) & set(COLUMNS)), [])  # a title may come before it
     if wrong := [name for name in COLUMNS if header.count(name) != 1]:
         raise UserError(
-            f"{path}: the first row must name the column `{wrong[0]}`, once. A run is the JSON of `bench`, "
+            f"{path}: a header row must name the column `{wrong[0]}`, once. A run is the JSON of `bench`, "
             f"or CSV with the columns {', '.join(COLUMNS)}"
         )
     requests = []
     for row in filled:
         where = f"{path}, line {rows.line_num}"
         if len(row) < len(header) or any(cell.strip() for cell in row[len(header) :]):
-            raise UserError(f"{where}: there are {len(row)} cells, and the first row has {len(header)}")
+            raise UserError(f"{where}: there are {len(row)} cells, and the header has {len(header)}")
         start, prompt, output, first, duration = (_number(row[header.index(name)], name, where) for name in COLUMNS)
         work = Work([(rows.line_num, int(prompt))], int(prompt), -rows.line_num, int(output))
         requests.append(_checked(Measured(work, start, first, duration), where))
