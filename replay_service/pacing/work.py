@@ -16,7 +16,8 @@ from replay_service.trajectory import Reasoning, Tool, Turn, Usage
 
 _REMEMBERED_BLOCKS = 200_000
 _SAMPLE_EVERY = 700  # characters. The sample is a seventh, and is cut at spaces where there are any
-_SAMPLED = re.compile(rf"(.{{1,90}}[^ ]{{0,20}}).{{0,{_SAMPLE_EVERY - 100}}}[^ ]{{0,20}}", re.DOTALL)
+_WORDS_END = r"(?:[^ ]{0,20}(?= ))?"
+_SAMPLED = re.compile(rf"(.{{1,100}}{_WORDS_END}).{{0,{_SAMPLE_EVERY - 100}}}{_WORDS_END}", re.DOTALL)
 _LEAST_CHARACTERS_PER_TOKEN = 3
 _MOST_PIECES_PER_TOKEN = 3  # beyond that the usage is wrong: some agents log it before the reply has ended
 
