@@ -19,7 +19,14 @@ async def piped_shell(command: str, environment: Mapping[str, str]) -> AsyncIter
     """It gets a session of its own, so that no recorded command reaches the user's terminal."""
     pipe, mark = asyncio.subprocess.PIPE, token_hex(16)
     process = await asyncio.create_subprocess_shell(
-        command, stdin=pipe, stdout=pipe, env=environment, limit=_MOST_BYTES, start_new_session=True
+        command,
+        stdin=pipe,
+        stdout=pipe,
+        env=environment,
+        limit=_MOST_BYTES,
+        start_new_session=True,
+        # A script's background job ignores Ctrl-C, and so would every command of ours.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     stdin, stdout = process.stdin, process.stdout
     assert stdin is not None

@@ -1,6 +1,7 @@
 """Each action, in bubblewrap."""
 
 import asyncio
+import signal
 
 import pytest
 from bubblewrap import files_of, in_shell, needs_bubblewrap, sandbox_of
@@ -75,7 +76,9 @@ def test_only_a_lasting_shell_keeps_its_own_variables_and_a_failed_commands_dire
 
 
 @pytest.mark.parametrize("shell", ["bash", "sh"])
-def test_a_terminal_takes_keys(tmp_path, shell):
+def test_a_terminal_takes_keys(tmp_path, shell, request):
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a background job
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     typed = "cd /tmp; )\n", "echo 1 >/repo/up; sleep 99\n", "C-c", "read a\n", "word\n", "echo $a >/repo/f\n"
     first, second, *rest = (Type(keys, 0.05) for keys in typed)
     waits = [Run(f"until [ -s {name} ]; do sleep 0.05; done", timeout=20) for name in ("up", "f")]
