@@ -17,6 +17,7 @@ def test_a_sweep_is_paced_by_its_engine_and_resumes_only_with_the_same(tmp_path)
     report = place.report()
     assert "pool_tokens 99, step_ms 1.0" in report["pace"]
     assert report["levels"][0]["passed"] == 0
+    assert any("larger than the engine's pool_tokens" in note for note in report["notes"])
 
     shutil.rmtree(place.out / "levels")
     engine.write_text(EngineSpec(pool_tokens=100, step_ms=1).text())

@@ -406,6 +406,7 @@ class _Tally:
                 f"{kind} ({count})" for kind, count in level.drift.items() if kind != "output"
             ),
             "tool calls that could not be played": ", ".join(f"{tool} ({n})" for tool, n in unplayed.most_common()),
+            "prompts refused as larger than the engine's pool_tokens": sum(c.reason == "too_long" for c in self._calls),
             "replayed provider errors": level.provider_errors,
             "the service lacked CPU and ran late": lag > _NOTABLE_LAG_SECONDS and f"by {lag:.2f} s at p95",
         }

@@ -141,6 +141,8 @@ def capacity_headline(report: Report) -> list[str]:
         lines.append("Other programs kept this host's CPU full, so the sweep cannot tell whether the trials lack it.")
     elif not found.resource and high.host.samples:
         lines.append("Nothing ran out on this host: look for a lock, a queue, a quota or another host.")
+        if found.phase == "agent" and (report.pace or "").startswith("by an engine"):
+            lines.append("The engine slows down under load, so it may be that queue.")
     return lines
 
 
