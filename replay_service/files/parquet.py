@@ -20,7 +20,7 @@ def json_lines(file: IO[bytes], row_bytes: int) -> Iterator[bytes]:
         import pyarrow
         from pyarrow.parquet import ParquetFile
     except ImportError:
-        raise ExtraMissing("reading Parquet needs an extra: pip install 'replay-service[parquet]'") from None
+        raise ExtraMissing("Parquet needs replay-service[parquet]: in a clone, pip install '.[parquet]'") from None
     try:
         table = ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         for group in map(table.metadata.row_group, range(table.num_row_groups)):

@@ -98,7 +98,7 @@ class RedisCounts:
             from redis.backoff import NoBackoff
             from redis.retry import Retry
         except ImportError:
-            raise UserError("--deals needs an extra: pip install 'replay-service[redis]'") from None
+            raise UserError("--deals needs replay-service[redis]: in a clone, pip install '.[redis]'") from None
         try:
             self._client = redis.Redis.from_url(
                 url,

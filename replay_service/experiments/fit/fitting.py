@@ -122,7 +122,7 @@ def _optimised(
     try:
         from scipy.optimize import least_squares
     except ImportError:
-        raise UserError("fitting needs scipy: pip install 'replay-service[fit]'") from None
+        raise UserError("fitting needs scipy, from replay-service[fit]: in a clone, pip install '.[fit]'") from None
     errors: dict[EngineSpec, float] = {}
 
     def residuals(point: Sequence[float]) -> list[float]:
