@@ -75,7 +75,8 @@ def started(command: Sequence[object], core: int = 0) -> Iterator[Server]:
             process.kill()
             log.seek(0)
             said = log.read()
-            if died or "Traceback" in said or " ERROR " in said:  # its usual lines would break up our tables
+            # Our usual lines would break up the tables. The peer logs an error for each stream that the end cuts.
+            if died or ("replay_service" in words and ("Traceback" in said or " ERROR " in said)):
                 print(said[-4000:], file=sys.stderr)
 
 

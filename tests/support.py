@@ -99,6 +99,9 @@ class ManualClock:
     def now(self):
         return self.time
 
+    def at(self, moment):
+        return self.time
+
     def call_at(self, when, callback):
         self._loop, self._timer = asyncio.get_running_loop(), (when, callback)
         self._loop.call_soon(self._fire)

@@ -460,7 +460,7 @@ class Catalog:
         name = f"{self._path.absolute().as_uri()}?mode=rw" if self._path else nameless
         database = sqlite3.connect(name, timeout=3600, isolation_level=None, check_same_thread=False, uri=True)
         safety = "NORMAL" if self._settings.catalog else "OFF"
-        database.executescript(f"PRAGMA cache_size = -16000; PRAGMA synchronous = {safety}")
+        database.executescript(f"PRAGMA page_size = 16384; PRAGMA cache_size = -16000; PRAGMA synchronous = {safety}")
         if self._path:
             database.executescript("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 4000000")
         return database

@@ -24,11 +24,17 @@ class Timer(Protocol):
 class Clock(Protocol):
     def now(self) -> float: ...
 
+    def at(self, moment: float) -> float:
+        """What it showed at this `time.monotonic()`."""
+
     def call_at(self, when: float, callback: Callable[[], None]) -> Timer: ...
 
 
 class LoopClock:
     now = staticmethod(time.monotonic)
+
+    def at(self, moment: float) -> float:
+        return moment
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Timer:
         loop, delay = asyncio.get_running_loop(), when - time.monotonic()

@@ -8,6 +8,7 @@ import asyncio
 import socket
 import struct
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -23,7 +24,7 @@ KNOWN_UVICORNS = ("0.58.",)
 _FIRST_REQUEST_SECONDS = 1.0
 # uvicorn pauses reading at 64 kB, which would cost most histories two more system calls.
 _UNREAD_BODY_BYTES = 1 << 20
-_TCP_INFO = struct.Struct("=52xI72xQ")  # tcpi_last_data_recv, tcpi_bytes_received
+_TCP_INFO = struct.Struct("=52xI")  # tcpi_last_data_recv
 _KERNEL_TICK_SECONDS = 0.01
 _CLOSE = (b"connection", b"close")
 
@@ -33,14 +34,13 @@ def _time_unread(transport: asyncio.Transport) -> float:
     if sys.platform == "linux":
         with suppress(OSError, AttributeError, struct.error):
             info = transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-            milliseconds, received = _TCP_INFO.unpack(info)
-            return max(0.0, int(milliseconds) / 1000 - _KERNEL_TICK_SECONDS) if received > 1 else 0.0  # 1: the SYN
+            return max(0.0, int(_TCP_INFO.unpack(info)[0]) / 1000 - _KERNEL_TICK_SECONDS)
     return 0.0
 
 
 class DirectTransport(TolerantConnection):
     lost = False
-    accept_wait = 0.0  # how long this request, if it is the first, lay in the kernel's queue
+    arrived: float | None = None
     _answering: RequestResponseCycle
     _on_hang_up: Callable[[], object] | None = None
     _receiving = False
@@ -117,7 +117,7 @@ class DirectTransport(TolerantConnection):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._idle_since, self.accept_wait = self.loop.time(), _time_unread(transport)
+        self._idle_since = self.loop.time()
         self._close_if_idle()
 
     def _close_if_idle(self) -> None:
@@ -164,11 +164,13 @@ class DirectTransport(TolerantConnection):
     def on_message_complete(self) -> None:
         super().on_message_complete()
         self._receiving = False
+        unread = _time_unread(self.transport)  # asked first, so that a pause between the two cannot make it early
+        self.arrived = time.monotonic() - unread
         if self._linger_timer:
             self._linger_timer.cancel()
 
     def on_response_complete(self) -> None:
-        self.accept_wait = 0.0
+        self.arrived = None  # a pipelined request counts from its turn
         if self.pipeline:
             super().on_response_complete()
         else:  # as uvicorn does, but without a new timer for each request

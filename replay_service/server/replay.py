@@ -3,7 +3,8 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Awaitable
+import types
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
@@ -94,9 +95,11 @@ class Replayer:
     async def answer(self, exchange: Exchange, body: bytes | None = None) -> None:
         if body is None:
             body = await exchange.body(self._settings.max_body_bytes)
-        arrival = self._clock.now() - exchange.transport.accept_wait
+        arrival = self._clock.at(exchange.transport.arrived or time.monotonic())
+        await _next_stage()
         plan = await self._plan(exchange, exchange.observed(body))
         del body
+        await _next_stage()
         await self._send(exchange, plan, arrival)
 
     async def answer_if_recorded(self, exchange: Exchange, body: bytes) -> bool:
@@ -308,9 +311,10 @@ class Replayer:
         return None
 
 
-def _next_stage() -> Awaitable[None]:
+@types.coroutine
+def _next_stage() -> Generator[None, None, None]:
     """Tokens that are due go out meanwhile. Calls that came together also take each stage together, a tenth faster."""
-    return asyncio.sleep(0)
+    yield
 
 
 def _parsed(observed: ObservedRequest) -> tuple[Request, tuple[str, int] | None]:

@@ -16,7 +16,7 @@ _NEVER_SECONDS = 10**9  # between pings, which no recording holds. Older release
 
 
 class Transport(Protocol):
-    accept_wait: float  # how long this request lay in the kernel's queue, where that is known
+    arrived: float | None  # the `time.monotonic()` at which this request had come whole, where that is known
     lost: bool  # the client has hung up
 
     @property
@@ -45,7 +45,7 @@ class ReplyCut(Exception):
 
 
 class AsgiTransport:
-    accept_wait = 0.0
+    arrived: float | None = None
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, send_timeout: float) -> None:
         self.lost = self.response_started = False

@@ -118,26 +118,26 @@ def test_a_journal_says_whether_a_kill_of_the_whole_service_cost_it_calls(path, 
 
 @linux_only
 @pytest.mark.skipif(not HAS_DIRECT, reason="only the direct transport asks the kernel")
-@pytest.mark.parametrize("sent_meanwhile", ["the call", "nothing", "another request"])
-def test_a_request_that_waited_to_be_accepted_is_dated_from_its_arrival(path, sent_meanwhile):
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("is_sent_meanwhile", [True, False])
+def test_a_request_that_lay_unread_is_dated_from_its_arrival(path, is_first, is_sent_meanwhile):
     with running_service(["serve", path]) as service, closing(HTTPConnection(service.url[7:], timeout=20)) as client:
+        if not is_first:
+            client.request("GET", "/v1/models")
+            client.getresponse().read()
         service.process.send_signal(signal.SIGSTOP)
         try:
-            client.connect()
-            if sent_meanwhile == "the call":
+            if is_first:
+                client.connect()
+            if is_sent_meanwhile:
                 client.request("POST", "/chat/completions", json.dumps(LONG))
-            elif sent_meanwhile == "another request":
-                client.request("GET", "/v1/models")
             time.sleep(1)
         finally:
             service.process.send_signal(signal.SIGCONT)
-        if sent_meanwhile == "another request":
-            client.getresponse().read()
-        if sent_meanwhile != "the call":
-            get(service, "/healthz")  # by its reply, ours has been accepted
+        if not is_sent_meanwhile:
             client.request("POST", "/chat/completions", json.dumps(LONG))
         client.getresponse().read()
-        assert (service.metric("replay_pacing_lag_seconds_sum") > 0.9) == (sent_meanwhile == "the call")
+        assert (service.metric("replay_pacing_lag_seconds_sum") > 0.9) == is_sent_meanwhile
 
 
 def test_a_copy_of_the_listener_never_turns_it_blocking():
