@@ -11,7 +11,7 @@ run: $(VENV)/.run
 # Tests start the command many times. Under PYTHONDONTWRITEBYTECODE each start would compile it.
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q replay_service
-	$(BIN)/pytest --numprocesses 3 $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -122,7 +122,7 @@ def test_a_trial_whose_service_died_gets_no_verdict(tmp_path):
     place = Workplace(tmp_path, *TASKS, plan={"b": "hang"})
     with place.sweeping() as process:
         agent, _ = place.hanging()
-        (journal,) = place.out.glob("journal/*")
+        (journal,) = place.out.glob("journal/*.jsonl")
         os.kill(int(journal.stem.split("-")[-2]), signal.SIGKILL)  # the name holds the service's process id
         wait_until(lambda: not is_listening(service_port(place)))
         os.kill(agent, signal.SIGKILL)

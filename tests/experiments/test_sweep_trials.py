@@ -219,4 +219,4 @@ def test_with_several_workers_every_call_still_reaches_its_trial(tmp_path):
     place = Workplace(tmp_path, *(task(f"t{number}") for number in range(6)))
     place.sweep("--concurrency-sweep=6", "--workers=3", "--cache-bytes=0", "--stall-time=1")
     assert counts(place.report()) == [(6, 6, 6, 0, 0, 0, 0, 0, 18)]
-    assert len(list((place.out / "journal").iterdir())) == 3
+    assert len(list(place.out.glob("journal/*.jsonl"))) == 3

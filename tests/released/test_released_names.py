@@ -143,7 +143,7 @@ def test_prefixes_and_request_headers_pick_the_recording_and_name_the_run(surfac
         prefix = surface["routes"]["prefixes"][-1].format(run=f"prefix-{attempt}", id="build-1", n=attempt)
         service.post(prefix + CHAT, json=UNMARKED)
     service.post("/journal/flush")
-    calls = [line["call"] for path in service.journal.iterdir() for line in rows(path) if "call" in line]
+    calls = [line["call"] for path in service.journal.glob("*.jsonl") for line in rows(path) if "call" in line]
     expected = [(f"{way}-{attempt}", "build-1", attempt) for way in ("header", "prefix") for attempt in (0, 1)]
     assert gone(expected, [(call["run"], call["instance"], call["attempt"]) for call in calls]) == []
     for name, value in names["key"].items():
@@ -181,7 +181,7 @@ def test_the_keys_of_log_lines_journal_lines_and_other_routes(surface, stored, s
     found = {
         "ready": service.ready,
         **{event: [line for line in logged if line["message"] == event] for event in ("miss", "divergence", "drift")},
-        "journal": [line for path in service.journal.iterdir() for line in rows(path)],
+        "journal": [line for path in service.journal.glob("*.jsonl") for line in rows(path)],
         "models": service.get("/v1/models").json(),
         "count_tokens": service.post("/v1/messages/count_tokens", json=TASK).json(),
     }
