@@ -33,6 +33,8 @@ from log_samples import (
     write,
 )
 
+from replay_service.errors import UserError
+
 
 def texts(run):
     return [turn.text for turn in run.turns]
@@ -188,6 +190,16 @@ def test_an_unfinished_trial_is_named_as_the_finished_ones_are(tmp_path):
     write(tmp_path / "a__2/result.json", result)
     runs = [(run.instance_id, run.rewards) for run in read(tmp_path)[0]]
     assert runs == [("org/a", {}), ("org/a", rewards), ("b-2", {}), ("org/c", {})]
+
+
+def test_an_unfinished_trial_with_a_damaged_config_is_reported_and_not_misnamed(tmp_path):
+    for folder in ("a__1", "b__1"):
+        write(tmp_path / folder / "config.json", {"task": {"name": "org/task"}})
+        write(tmp_path / folder / "agent/trajectory.json", atif_run())
+    (tmp_path / "b__1/config.json").write_text('{"task": {"name": "org/other"},}')
+    with pytest.raises(UserError, match=r"b__1/config\.json:1: not valid JSON"):
+        read(tmp_path)
+    assert [run.instance_id for run in read(tmp_path, skip_damaged=True)[0]] == ["org/task"]
 
 
 @pytest.mark.parametrize("folder", ["build__Ab3/agent/completions", "eval/llm_completions/build"])

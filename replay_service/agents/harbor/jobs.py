@@ -136,7 +136,7 @@ def _task_of_unfinished(trial: Path) -> str | None:
 
 
 def config_of(trial: Path, result: Any) -> Any:
-    return dig(result, "config") or result_in(trial, "config.json")
+    return dig(result, "config") or result_in(trial, "config.json", b'"task"')
 
 
 def _task_set(config: Any) -> str:
@@ -144,14 +144,15 @@ def _task_set(config: Any) -> str:
     return str(source or (path and Path(str(path)).parent.name) or "harbor")
 
 
-def result_in(trial: Path, name: str = "result.json") -> Any:
+def result_in(trial: Path, name: str = "result.json", sign: bytes = b'"task_name"') -> Any:
+    """A damaged file is an error if it holds `sign`, which shows that it is Harbor's."""
     file = LogFile(trial / name, lambda warning: None)
     if not file.path.is_file():
         return None
     try:
         return next(file.values(), None)
     except LogError:
-        if b'"task_name"' in file.head():
+        if sign in file.head():
             raise
         return None  # some other program's
 
