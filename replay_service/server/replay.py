@@ -3,8 +3,7 @@
 import asyncio
 import dataclasses
 import time
-import types
-from collections.abc import Generator
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
@@ -311,10 +310,9 @@ class Replayer:
         return None
 
 
-@types.coroutine
-def _next_stage() -> Generator[None, None, None]:
+def _next_stage() -> Awaitable[None]:
     """Tokens that are due go out meanwhile. Calls that came together also take each stage together, a tenth faster."""
-    yield
+    return asyncio.sleep(0)
 
 
 def _parsed(observed: ObservedRequest) -> tuple[Request, tuple[str, int] | None]:
