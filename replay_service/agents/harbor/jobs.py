@@ -9,7 +9,7 @@ from typing import Any
 from replay_service.agents.common.harness import Phase, TrialResult, end_of_file
 from replay_service.agents.common.values import dig, moment_of, number_of, seconds_of
 from replay_service.agents.profile import LoggedTrial
-from replay_service.files.records import LogError, LogFile
+from replay_service.files.records import LogError, quietly
 
 _AGENT_TIMEOUT = "AgentTimeoutError"
 _LONGEST_MESSAGE = 600
@@ -136,7 +136,7 @@ def _task_of_unfinished(trial: Path) -> str | None:
 
 
 def config_of(trial: Path, result: Any) -> Any:
-    return dig(result, "config") or result_in(trial, "config.json", b'"task"')
+    return dig(result, "config") or _value_in(trial / "config.json", b'"task"')
 
 
 def _task_set(config: Any) -> str:
@@ -144,10 +144,14 @@ def _task_set(config: Any) -> str:
     return str(source or (path and Path(str(path)).parent.name) or "harbor")
 
 
-def result_in(trial: Path, name: str = "result.json", sign: bytes = b'"task_name"') -> Any:
+def result_in(trial: Path) -> Any:
+    return _value_in(trial / "result.json", b'"task_name"')
+
+
+def _value_in(path: Path, sign: bytes) -> Any:
     """A damaged file is an error if it holds `sign`, which shows that it is Harbor's."""
-    file = LogFile(trial / name, lambda warning: None)
-    if not file.path.is_file():
+    file = quietly(path)
+    if not path.is_file():
         return None
     try:
         return next(file.values(), None)
