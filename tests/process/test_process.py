@@ -119,8 +119,8 @@ def test_a_journal_says_whether_a_kill_of_the_whole_service_cost_it_calls(path, 
 @linux_only
 @pytest.mark.skipif(not HAS_DIRECT, reason="only the direct transport asks the kernel")
 @pytest.mark.parametrize("is_first", [True, False])
-@pytest.mark.parametrize("is_sent_meanwhile", [True, False])
-def test_a_request_that_lay_unread_is_dated_from_its_arrival(path, is_first, is_sent_meanwhile):
+@pytest.mark.parametrize("sent_meanwhile", ["the call", "nothing", "another request"])
+def test_a_request_that_lay_unread_is_dated_from_its_arrival(path, is_first, sent_meanwhile):
     with running_service(["serve", path]) as service, closing(HTTPConnection(service.url[7:], timeout=20)) as client:
         if not is_first:
             client.request("GET", "/v1/models")
@@ -129,15 +129,19 @@ def test_a_request_that_lay_unread_is_dated_from_its_arrival(path, is_first, is_
         try:
             if is_first:
                 client.connect()
-            if is_sent_meanwhile:
+            if sent_meanwhile == "the call":
                 client.request("POST", "/chat/completions", json.dumps(LONG))
+            elif sent_meanwhile == "another request":
+                client.request("GET", "/v1/models")
             time.sleep(1)
         finally:
             service.process.send_signal(signal.SIGCONT)
-        if not is_sent_meanwhile:
+        if sent_meanwhile == "another request":
+            client.getresponse().read()
+        if sent_meanwhile != "the call":
             client.request("POST", "/chat/completions", json.dumps(LONG))
         client.getresponse().read()
-        assert (service.metric("replay_pacing_lag_seconds_sum") > 0.9) == is_sent_meanwhile
+        assert (service.metric("replay_pacing_lag_seconds_sum") > 0.9) == (sent_meanwhile == "the call")
 
 
 def test_a_copy_of_the_listener_never_turns_it_blocking():
