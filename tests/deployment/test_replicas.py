@@ -22,7 +22,9 @@ class Scene:
         self._folder, self._cleanup = folder, cleanup
         self._valkey_port, self.port, self.spare_port = free_ports(3)
         self.start_valkey()
-        options = ["--workers=2", "--time-to-first-token=300", f"--deals=redis://127.0.0.1:{self._valkey_port}/0"]
+        # A reply must outlast a slow client's hang-up: one that went out whole is not dealt again.
+        pace = ["--time-to-first-token=300", "--inter-token-time=100"]
+        options = ["--workers=2", *pace, f"--deals=redis://127.0.0.1:{self._valkey_port}/0"]
         # They load the attempts in opposite orders, as replicas of different ages may.
         paths = [store(folder / "a.jsonl", *ATTEMPTS), store(folder / "b.jsonl", *reversed(ATTEMPTS))]
         self.replicas = [cleanup.enter_context(running_service(["serve", path, *options])) for path in paths]
